@@ -1,0 +1,1 @@
+"""harken beside its peers. Run ``python -m benchmarks --help``."""

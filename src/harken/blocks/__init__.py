@@ -1,0 +1,1 @@
+"""Floor 3: blocks, which take modules, and encoders, which take sizes."""

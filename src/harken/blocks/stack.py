@@ -1,0 +1,95 @@
+"""Blocks in a row."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from harken.core.checks import check_instance, check_probabilities
+from harken.core.context import Context, check_window
+from harken.core.module import Module, SequenceModule
+from harken.core.packed import Packed
+from harken.core.window import Window
+from harken.layers.positions import Positions
+
+
+class StackBase(Module):
+    """What stacks with and without a memory share."""
+
+    def __init__(
+        self,
+        blocks: Iterable[nn.Module],
+        *,
+        positions: Positions | None = None,
+        norm: nn.Module | None = None,
+        window: Window | None = None,
+        layer_drop: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_probabilities(layer_drop=layer_drop)
+        if positions is not None:
+            check_instance("positions", positions, Positions, "harken.SinusoidalPositions()")
+            if type(positions).before_projection is Positions.before_projection:
+                raise ValueError(
+                    f"positions must add to a stack's input, which {type(positions).__name__} "
+                    "does not. Give it to each block's attention"
+                )
+        self.positions = positions
+        self.blocks = nn.ModuleList(blocks)
+        for block in self.blocks:
+            check_instance("each of blocks", block, Module, "a harken.SequenceModule")
+        self.norm = norm
+        self.window, self.layer_drop = check_window(window), layer_drop
+        self.input_dim = getattr(self.blocks[0], "input_dim", None) if self.blocks else None
+        # They may have come from a generator, and are at hand as self.blocks.
+        self.arguments.pop("blocks", None)
+
+    def _run(self, x: Packed, context: Context, **inputs: Any) -> Packed:
+        if self.positions is not None:
+            x = self.positions.before_projection(x)
+        for recording in context.recordings:
+            recording.add_hidden(self, "input", x)
+        for index, (block, dropped) in enumerate(zip(self.blocks, self._draw(), strict=True)):
+            x = _skip(block, x, inputs) if dropped else block(x, context=context, **inputs)
+            for recording in context.recordings:
+                recording.add_hidden(self, f"blocks.{index}", x)
+                if dropped:
+                    recording.forget(block)
+        return x if self.norm is None else x.map(self.norm)
+
+    def _draw(self) -> list[bool]:
+        if not (self.training and self.layer_drop):
+            return [False] * len(self.blocks)
+        return (torch.rand(len(self.blocks), device="cpu") < self.layer_drop).tolist()
+
+
+class Stack(StackBase, SequenceModule):
+    """Run blocks one after another.
+
+    Args:
+        blocks: Any modules that are called like a `SequenceModule`.
+        positions: An absolute scheme, added to the input once.
+        norm: Applied to the last block's output.
+        window: What each frame sees, unless a call says otherwise.
+        layer_drop: The probability of skipping each block in training (Fan et al., 2020).
+
+    >>> stack = Stack([harken.FeedForward(dim=8), harken.MultiHeadAttention(dim=8, num_heads=2)])
+    >>> stack(torch.randn(2, 5, 8), [5, 3]).shape
+    torch.Size([2, 5, 8])
+    """
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        return self._run(x, context)
+
+
+def _skip(block: nn.Module, x: Packed, inputs: dict[str, Any]) -> Packed:
+    """Pass a block by. With many processes it runs on no frames, so that all stay in step."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return x
+
+    def emptied(full: Packed) -> Packed:
+        return Packed(full.values[:0], full.layout.resized(lambda length: length * 0))
+
+    empty = {name: emptied(value) for name, value in inputs.items()}
+    return x + block(emptied(x), context=Context(recordings=()), **empty).values.sum()

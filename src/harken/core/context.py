@@ -1,0 +1,121 @@
+"""What one call tells every layer below it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from harken.core.checks import check_bias, check_instance, check_mask
+from harken.core.history import History
+from harken.core.layout import Layout
+from harken.core.packed import Packed
+from harken.core.recorder import Recording, active_recordings
+from harken.core.window import FULL, Window
+
+
+class Visibility(NamedTuple):
+    """Which keys a query sees, and what is added to their scores. None leaves a part open."""
+
+    window: Window | None = None
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+
+    def updated(self, window: Any, mask: Any, bias: Any, prefix: str = "") -> Visibility:
+        """Check a caller's arguments, and let those that are given replace ours."""
+        check_window(window)
+        if mask is not None:
+            check_mask(f"{prefix}mask", mask)
+        if bias is not None:
+            check_bias(f"{prefix}bias", bias)
+        return Visibility(
+            self.window if window is None else window,
+            self.mask if mask is None else mask,
+            self.bias if bias is None else bias,
+        )
+
+    def check_shapes(
+        self, queries: Layout, keys: Layout, prefix: str = "", num_heads: int | None = None
+    ) -> None:
+        """Require a mask and a bias that fit these queries and keys."""
+        for name, pairs in (("mask", self.mask), ("bias", self.bias)):
+            if pairs is not None and not _fits(pairs, queries, keys, num_heads):
+                batch, grid = queries.batch_size, f"{queries.width}, {keys.width}"
+                raise ValueError(
+                    f"{prefix}{name} must be [{grid}], [{batch}, {grid}] or [{batch}, "
+                    f"{num_heads or 'heads'}, {grid}], where any axis may be 1, "
+                    f"got {list(pairs.shape)}. Padding needs no mask: pass lengths"
+                )
+
+
+def _fits(pairs: Tensor, queries: Layout, keys: Layout, num_heads: int | None) -> bool:
+    if not 2 <= pairs.dim() <= 4:
+        return False
+    if pairs.dim() == 4 and num_heads is not None and pairs.shape[1] not in (1, num_heads):
+        return False
+    return (pairs.dim() == 2 or pairs.shape[0] in (1, queries.batch_size)) and all(
+        size in (layout.width, layout.longest, 1)
+        for size, layout in zip(pairs.shape[-2:], (queries, keys), strict=True)
+    )
+
+
+def check_window(window: Window | None) -> Window | None:
+    """Require a window or None, and return it."""
+    if window is not None:
+        check_instance("window", window, Window, "harken.Window.causal()")
+    return window
+
+
+class Context:
+    """The window, masks, stream history and recordings of one call.
+
+    A block hands its context to each child: ``self.attention(x, context=context)``. A context is
+    never changed, and is not a dataclass, which FSDP2 would copy and cast.
+
+    Attributes:
+        visibility: What frames see of each other.
+        memory_visibility: What they see of the memory, in cross-attention.
+        history: The stream's step, or None offline.
+    """
+
+    def __init__(
+        self,
+        *,
+        visibility: Visibility | None = None,
+        memory_visibility: Visibility | None = None,
+        history: History | None = None,
+        recordings: tuple[Recording, ...] | None = None,
+    ) -> None:
+        self.visibility = Visibility() if visibility is None else visibility
+        self.memory_visibility = Visibility() if memory_visibility is None else memory_visibility
+        self.history = history
+        self.recordings = active_recordings() if recordings is None else recordings
+
+    def replace(self, **changes: Any) -> Context:
+        """A copy with other attributes."""
+        fields: dict[str, Any] = {
+            "visibility": self.visibility,
+            "memory_visibility": self.memory_visibility,
+            "history": self.history,
+            "recordings": self.recordings,
+        }
+        return Context(**(fields | changes))
+
+    @property
+    def window(self) -> Window:
+        """What each frame may see."""
+        return FULL if self.visibility.window is None else self.visibility.window
+
+    def with_history(self, owner: nn.Module, x: Packed, frames: int | None) -> Packed:
+        """Return ``x`` behind up to ``frames`` earlier frames of each item; None is all.
+
+        Offline there are none. Undo it on the result with `without_history`.
+        """
+        return x if self.history is None else self.history.extend(owner, x, frames)
+
+    def without_history(self, y: Packed, new: Layout) -> Packed:
+        """Keep each item's last frames in ``y``, as many as it has in ``new``."""
+        if self.history is None:
+            return y
+        firsts = y.layout.offsets + y.lengths - new.lengths
+        return Packed(y.values.index_select(0, firsts[new.items] + new.positions), new)

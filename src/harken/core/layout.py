@@ -1,0 +1,235 @@
+"""Which row of a packed tensor is which frame of which item."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from harken.core.checks import Lengths, check_sizes, lengths_tensor
+
+T = TypeVar("T")
+
+
+class Layout:
+    """The shape of a batch of sequences, computed once and shared by every layer.
+
+    Not a dataclass, which FSDP2 would copy and cast.
+
+    Attributes:
+        lengths: Frames per item, on the batch's device.
+        total: The number of rows, ``sum(lengths)``.
+        width: The time axis of the padded tensor that the batch came from.
+        longest: The longest item. A traced graph cannot read it, and takes ``width``.
+        uniform: Whether all items are known to have ``longest`` frames.
+        starts: The time of each item's first frame, or None for zero.
+        streaming: Whether the items are pieces of longer sequences.
+    """
+
+    def __init__(
+        self,
+        lengths: Tensor,
+        *,
+        total: int,
+        width: int,
+        longest: int,
+        uniform: bool,
+        sizes: tuple[int, ...] | None = None,
+        cells: tuple[Tensor, Tensor] | None = None,
+        starts: Tensor | None = None,
+        streaming: bool = False,
+    ) -> None:
+        self.lengths = lengths
+        self.total = total
+        self.width = width
+        self.longest = longest
+        self.uniform = uniform
+        self.starts = starts
+        self.streaming = streaming
+        self._sizes = sizes
+        self._cells = cells
+        self._cache: dict[Hashable, Any] = {}
+
+    @classmethod
+    def from_sizes(cls, sizes: Sequence[int], device: torch.device, width: int = 0) -> Layout:
+        """Lay out items whose lengths the host knows."""
+        longest, total = max(sizes) if sizes else 0, sum(sizes)
+        lengths = torch.tensor(sizes, dtype=torch.long, device="cpu")
+        return cls(
+            lengths.to(device, non_blocking=True),
+            total=total,
+            width=max(width, longest),
+            longest=longest,
+            uniform=total == longest * len(sizes),
+            sizes=tuple(sizes),
+        )
+
+    @classmethod
+    def from_lengths(cls, lengths: Tensor, width: int) -> Layout:
+        """Lay out items of at most ``width`` frames, in a way that can be traced."""
+        if not is_compiling():
+            return cls.from_sizes(lengths.tolist(), lengths.device, width)
+        real = torch.arange(width, device=lengths.device) < lengths[:, None]
+        items, positions = real.nonzero().unbind(1)
+        return cls(
+            lengths,
+            total=items.shape[0],
+            width=width,
+            longest=width,
+            uniform=False,
+            cells=(items, positions),
+        )
+
+    @classmethod
+    def from_padded(cls, x: Tensor, lengths: Lengths | None, name: str = "lengths") -> Layout:
+        """Check a caller's ``lengths`` against ``x`` and lay out its real frames."""
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "torch.jit.trace would fix this batch's lengths in the graph. Use torch.export"
+            )
+        batch_size, width = x.shape[:2]
+        if lengths is None:
+            full = torch.full((batch_size,), width, dtype=torch.long, device=x.device)
+            sizes = None if is_compiling() else (width,) * batch_size
+            total = batch_size * width
+            return cls(full, total=total, width=width, longest=width, uniform=True, sizes=sizes)
+        lengths = lengths_tensor(name, lengths, batch_size)
+        if is_compiling():
+            lengths = lengths.to(x.device, torch.long)
+            misfits = ((lengths < 0) | (lengths > width)).sum()
+            torch._assert_async(misfits == 0, f"{name} must lie between 0 and the padded length")
+            return cls.from_lengths(lengths, width)
+        counts = lengths.tolist()
+        check_sizes(name, counts, width)
+        return cls.from_sizes(counts, x.device, width)
+
+    def resized(self, resize: Callable[[Any], Any]) -> Layout:
+        """Map every length through ``resize``, which must take an integer or a tensor."""
+        width = resize(self.width)
+        if is_compiling():
+            layout = Layout.from_lengths(resize(self.lengths), width)
+        else:
+            layout = Layout.from_sizes([resize(n) for n in self.sizes], self.device, width)
+        layout.starts = None if self.starts is None else resize(self.starts)
+        layout.streaming = self.streaming
+        return layout
+
+    def starting_at(self, starts: Tensor, *, streaming: bool = False) -> Layout:
+        """The same rows, with each item's first frame at the time in ``starts``."""
+        return self._copy(starts=starts, streaming=streaming)
+
+    def to(self, device: torch.device) -> Layout:
+        """The same rows on another device."""
+        if device == self.device:
+            return self
+        return self._copy(
+            lengths=self.lengths.to(device, non_blocking=self.device.type == "cpu"),
+            starts=None if self.starts is None else self.starts.to(device),
+            cells=None,
+        )
+
+    def _copy(self, **changes: Any) -> Layout:
+        fields: dict[str, Any] = {
+            "lengths": self.lengths,
+            "total": self.total,
+            "width": self.width,
+            "longest": self.longest,
+            "uniform": self.uniform,
+            "sizes": self._sizes,
+            "cells": self._cells,
+            "starts": self.starts,
+            "streaming": self.streaming,
+        }
+        return Layout(**(fields | changes))
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Build something that depends on the layout alone, once for all layers."""
+        if is_compiling():
+            return build()
+        if key not in self._cache:
+            # The same batch may be trained on later, and autograd refuses inference tensors.
+            with torch.inference_mode(False):
+                self._cache[key] = build()
+        return self._cache[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_cache": {}}
+
+    @property
+    def device(self) -> torch.device:
+        return self.lengths.device
+
+    @property
+    def batch_size(self) -> int:
+        return self.lengths.shape[0]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Frames per item, on the host. Traced code must use ``lengths`` instead."""
+        if self._sizes is None:
+            self._sizes = tuple(self.lengths.tolist())
+        return self._sizes
+
+    @property
+    def offsets(self) -> Tensor:
+        """Each item's first row, ``[batch]``."""
+        return self.cached("offsets", lambda: self.lengths.cumsum(0) - self.lengths)
+
+    @property
+    def items(self) -> Tensor:
+        """Each row's item, ``[total]``."""
+        if self._cells is not None:
+            return self._cells[0]
+        return self.cached(
+            "items", lambda: torch.repeat_interleave(self.lengths, output_size=self.total)
+        )
+
+    @property
+    def positions(self) -> Tensor:
+        """Each row's place in its item, ``[total]``."""
+        if self._cells is not None:
+            return self._cells[1]
+        return self.cached(
+            "positions",
+            lambda: torch.arange(self.total, device=self.device) - self.offsets[self.items],
+        )
+
+    @property
+    def times(self) -> Tensor:
+        """Each row's place in its whole sequence, which in a stream began earlier."""
+        return self.positions if self.starts is None else self.positions + self.starts[self.items]
+
+    @property
+    def real(self) -> Tensor:
+        """Which cells of the padded grid hold a frame, ``[batch, longest]``."""
+        return self.cached(
+            "real", lambda: torch.arange(self.longest, device=self.device) < self.lengths[:, None]
+        )
+
+    def pad(self, values: Tensor, width: int | None = None) -> Tensor:
+        """Spread rows over ``[batch, width, ...]``, with zeros past each length."""
+        tail = values.shape[1:]
+        if self.uniform:
+            grid = values.reshape(self.batch_size, self.longest, *tail)
+            if width is None or width == self.longest:
+                return grid
+            return F.pad(grid, (0, 0) * len(tail) + (0, width - self.longest))
+        width = self.longest if width is None else width
+        grid = values.new_zeros(self.batch_size * width, *tail)
+        grid.index_put_((self._grid_rows(width),), values)
+        return grid.view(self.batch_size, width, *tail)
+
+    def unpad(self, grid: Tensor) -> Tensor:
+        """Collect the real frames of ``[batch, time, ...]`` as rows."""
+        if self.uniform:
+            return (grid if grid.shape[1] == self.longest else grid[:, : self.longest]).flatten(
+                0, 1
+            )
+        return grid.flatten(0, 1).index_select(0, self._grid_rows(grid.shape[1]))
+
+    def _grid_rows(self, width: int) -> Tensor:
+        return self.cached(("grid", width), lambda: self.items * width + self.positions)

@@ -1,0 +1,275 @@
+"""The base classes, which adapt padded input once so that layers see only packed frames."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from harken.core.checks import Lengths, check_instance, describe
+from harken.core.context import Context
+from harken.core.packed import Packed, as_packed
+from harken.core.window import Window
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every call."""
+
+    window: Window | None
+    mask: Tensor | None
+    bias: Tensor | None
+    context: Context | None
+
+
+class Module(nn.Module):
+    """What all of harken's modules share.
+
+    Attributes:
+        arguments: The keywords that the constructor was given.
+        input_dim: The features per input frame, if calls should check them.
+        window: The window of a call that neither gives nor inherits one.
+    """
+
+    arguments: dict[str, Any]
+    input_dim: int | None = None
+    window: Window | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        module.__dict__["arguments"] = kwargs
+        return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A factory has done its work by now, and a lambda would make the module unpicklable.
+        arguments = {
+            name: ... if "<" in getattr(value, "__qualname__", "") else value
+            for name, value in self.arguments.items()
+        }
+        return super().__getstate__() | {"arguments": arguments}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls) and hasattr(super(cls, cls), "compute"):
+            raise TypeError(f"{cls.__name__} must define compute, which forward calls, not forward")
+
+    def extra_repr(self) -> str:
+        shown = int | float | str | Window | None
+        return ", ".join(f"{k}={v!r}" for k, v in self.arguments.items() if isinstance(v, shown))
+
+    def _enter(
+        self,
+        x: Tensor | Packed,
+        lengths: Lengths | None,
+        window: Window | None,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        context: Context | None,
+    ) -> tuple[Packed, Context]:
+        if context is None:
+            context = Context()
+            self._check_frames("x", x, self.input_dim)
+        else:
+            check_instance("context", context, Context, "the one that compute was given")
+        if window is None and context.visibility.window is None:
+            window = self.window
+        if window is not None or mask is not None or bias is not None:
+            context = context.replace(visibility=context.visibility.updated(window, mask, bias))
+        return as_packed(x, lengths), context
+
+    def _check_frames(self, name: str, x: object, dim: int | None) -> None:
+        packed = isinstance(x, Packed)
+        values = x.values if isinstance(x, Packed) else x
+        if dim is None or not isinstance(values, Tensor):
+            return
+        if values.dim() != (2 if packed else 3) or values.shape[-1] != dim:
+            form = f"Packed frames of {dim} features" if packed else f"[batch, time, {dim}]"
+            advice = f" For one item pass {name}[None]" if values.shape[1:] == (dim,) else ""
+            raise ValueError(f"{name} must be {form}, got shape {list(values.shape)}.{advice}")
+        if not values.is_floating_point():
+            raise TypeError(
+                f"{name} must hold floating-point features, got {describe(values)}. "
+                f"Embed tokens first, or pass {name}.float()"
+            )
+        if not is_compiling():
+            self._check_like_weights(name, values)
+
+    def _check_like_weights(self, name: str, values: Tensor) -> None:
+        weight = None
+        for weight in self.parameters():
+            # Sharded and offloaded weights take their type and device only when they are used.
+            if type(weight) is not nn.Parameter or weight.is_meta:
+                return
+            if weight.device == values.device and (
+                weight.dtype == values.dtype or torch.is_autocast_enabled(values.device.type)
+            ):
+                return
+        if weight is not None:
+            raise TypeError(
+                f"{name} is {values.dtype} on {values.device}, but the weights are {weight.dtype} "
+                f"on {weight.device}. Convert one of them with .to()"
+            )
+
+
+class SequenceModule(Module):
+    """A module from frames to as many frames. Subclasses write `compute` only.
+
+    >>> class Residual(SequenceModule):
+    ...     def __init__(self, *, dim):
+    ...         super().__init__()
+    ...         self.attention = harken.MultiHeadAttention(dim=dim, num_heads=2)
+    ...
+    ...     def compute(self, x, context):
+    ...         return x + self.attention(x, context=context)
+    >>> Residual(dim=8)(torch.randn(2, 5, 8), [5, 3]).shape
+    torch.Size([2, 5, 8])
+    """
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        """Do the work on real frames. Call children as modules, and hand them the context."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute(x, context)")
+
+    def forward(
+        self,
+        x: Tensor | Packed,
+        lengths: Lengths | None = None,
+        *,
+        window: Window | None = None,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        context: Context | None = None,
+    ) -> Tensor | Packed:
+        """Run on a batch, and return the kind of batch that was given.
+
+        Args:
+            x: ``[batch, time, ...]``, or `Packed`.
+            lengths: The frames of each item of a padded ``x``; by default all.
+            window: What each frame may see, in place of the module's own window.
+            mask: Booleans, True where attention sees a key: ``[queries, keys]``,
+                ``[batch, queries, keys]`` or ``[batch, heads, queries, keys]``.
+            bias: Numbers to add to attention's scores, in the same shapes.
+            context: The caller's context, when one module calls another.
+        """
+        frames, context = self._enter(x, lengths, window, mask, bias, context)
+        if mask is not None or bias is not None:
+            context.visibility.check_shapes(frames.layout, frames.layout)
+        y = self.compute(frames, context)
+        return y if isinstance(x, Packed) else y.padded(x.shape[1])
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __call__(self, x: Packed, **options: Unpack[Options]) -> Packed: ...
+        @overload
+        def __call__(
+            self, x: Tensor, lengths: Lengths | None = None, **options: Unpack[Options]
+        ) -> Tensor: ...
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class ResizingModule(Module):
+    """A module that can change lengths: padded input gives ``(y, lengths)``."""
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        """Do the work on real frames. `Layout.resized` gives the layout of the result."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute(x, context)")
+
+    def forward(
+        self,
+        x: Tensor | Packed,
+        lengths: Lengths | None = None,
+        *,
+        window: Window | None = None,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        context: Context | None = None,
+    ) -> tuple[Tensor, Tensor] | Packed:
+        """As `SequenceModule.forward`. Windows and masks count the frames of the output."""
+        y = self.compute(*self._enter(x, lengths, window, mask, bias, context))
+        return y if isinstance(x, Packed) else (y.padded(y.layout.width), y.lengths)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __call__(self, x: Packed, **options: Unpack[Options]) -> Packed: ...
+        @overload
+        def __call__(
+            self, x: Tensor, lengths: Lengths | None = None, **options: Unpack[Options]
+        ) -> tuple[Tensor, Tensor]: ...
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class CrossModule(Module):
+    """A module whose frames also read a second sequence, the memory.
+
+    Attributes:
+        memory_dim: The features per frame of the memory, if calls should check them.
+        single_attention: Whether the module is one attention. It then attends to ``x`` itself
+            without a memory, and with one, a call's window, mask and bias apply to the memory.
+    """
+
+    memory_dim: int | None = None
+    single_attention: ClassVar[bool] = False
+
+    def compute(self, x: Packed, memory: Any, context: Context) -> Packed:
+        """Do the work on real frames. ``memory`` is `Packed`, or None for self-attention."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute(x, memory, context)")
+
+    def forward(
+        self,
+        x: Tensor | Packed,
+        lengths: Lengths | None = None,
+        *,
+        memory: Tensor | Packed | None = None,
+        memory_lengths: Lengths | None = None,
+        window: Window | None = None,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        memory_bias: Tensor | None = None,
+        context: Context | None = None,
+    ) -> Tensor | Packed:
+        """As `SequenceModule.forward`, with a memory and its own lengths, mask and bias."""
+        if memory is None:
+            if not self.single_attention:
+                raise TypeError(f"{type(self).__name__} needs memory=, the sequence to attend to")
+            if memory_lengths is not None or memory_mask is not None or memory_bias is not None:
+                raise TypeError("memory_lengths, memory_mask and memory_bias need memory= too")
+            frames, context = self._enter(x, lengths, window, mask, bias, context)
+            keys, source = frames, None
+        else:
+            if context is None:
+                self._check_frames("memory", memory, self.memory_dim)
+            elif self.single_attention:
+                context = context.replace(visibility=context.memory_visibility)
+            frames, context = self._enter(x, lengths, window, mask, bias, context)
+            source = as_packed(memory, memory_lengths, "memory", "memory_lengths")
+            context = self._add_memory(frames, source, memory_mask, memory_bias, context)
+            keys = source if self.single_attention else frames
+        if mask is not None or bias is not None:
+            context.visibility.check_shapes(frames.layout, keys.layout)
+        y = self.compute(frames, source, context)
+        return y if isinstance(x, Packed) else y.padded(x.shape[1])
+
+    def _add_memory(
+        self, x: Packed, memory: Packed, mask: Tensor | None, bias: Tensor | None, context: Context
+    ) -> Context:
+        if memory.layout.batch_size != x.layout.batch_size:
+            raise ValueError(
+                f"memory must have one item for each of the {len(x)} in x, got {len(memory)}"
+            )
+        if mask is None and bias is None:
+            return context
+        name = "visibility" if self.single_attention else "memory_visibility"
+        visibility = getattr(context, name).updated(None, mask, bias, "memory_")
+        visibility.check_shapes(x.layout, memory.layout, "memory_")
+        return context.replace(**{name: visibility})
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __call__(self, x: Packed, **options: Any) -> Packed: ...
+        @overload
+        def __call__(self, x: Tensor, lengths: Lengths | None = None, **options: Any) -> Tensor: ...
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

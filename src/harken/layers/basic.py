@@ -1,0 +1,60 @@
+"""PyTorch's frame-wise layers, on harken's tuned routes."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from harken import ops
+from harken.core.checks import check_choice, check_probabilities, describe
+
+Activation = str | Callable[[], nn.Module]
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "identity": nn.Identity,
+}
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear` on the processor's fastest route. Always call it, so that adapters work.
+
+    >>> Linear(4, 2)(torch.randn(3, 4)).shape
+    torch.Size([3, 2])
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.linear(input, self.weight, self.bias)
+
+
+class Dropout(nn.Dropout):
+    """`torch.nn.Dropout` with cheap masks on CPU.
+
+    >>> Dropout(1.0)(torch.ones(2))
+    tensor([0., 0.])
+    """
+
+    def __init__(self, p: float = 0.5) -> None:
+        check_probabilities(dropout=p)
+        super().__init__(p)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.dropout(input, self.p) if self.training else input
+
+
+def make_activation(activation: Activation, name: str = "activation") -> nn.Module:
+    """Build an activation from its name, or from a class such as `torch.nn.Mish`."""
+    if isinstance(activation, str):
+        check_choice(name, activation, _ACTIVATIONS)
+        return _ACTIVATIONS[activation]()
+    try:
+        module = activation()
+    except TypeError:
+        module = None
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"{name} must be a name such as 'gelu' or a class such as torch.nn.GELU, "
+            f"got {describe(activation)}"
+        )
+    return module

@@ -1,0 +1,178 @@
+"""Position schemes: how attention learns where frames are."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from harken import ops
+from harken.core.checks import check_choice, check_counts, check_heads
+from harken.core.layout import Layout
+from harken.core.module import Module
+from harken.core.packed import Packed
+from harken.layers.basic import Linear
+from harken.ops.dispatch import at_least_float32
+
+PositionsName = Literal["relative", "rotary", "sinusoidal", "learned"] | None
+
+ABSOLUTE = ("sinusoidal", "learned")
+
+
+class Positions(Module):
+    """A position scheme. It overrides the hooks that it needs; this one adds nothing."""
+
+    def before_projection(self, x: Packed) -> Packed:
+        """Change the frames, ``[dim]`` each, that queries or keys are projected from."""
+        return x
+
+    def on_heads(self, x: Packed) -> Packed:
+        """Change projected queries or keys, ``[heads, width]`` each."""
+        return x
+
+    def on_scores(
+        self, queries: Packed, past: int, future: int
+    ) -> tuple[Packed, ops.Relative | None]:
+        """Give the queries to use, and a term for keys up to ``past`` and ``future`` away."""
+        return queries, None
+
+
+class SinusoidalPositions(Positions):
+    """Add fixed sinusoids to the frames (Vaswani et al., 2017).
+
+    >>> SinusoidalPositions().before_projection(harken.pack([torch.zeros(2, 2)])).values
+    tensor([[0.0000, 1.0000],
+            [0.8415, 0.5403]])
+    """
+
+    def before_projection(self, x: Packed) -> Packed:
+        table = _sinusoid_rows(x.layout, x.values.shape[-1], 10_000.0, x.values.dtype)
+        return x.with_values(x.values + table)
+
+
+class LearnedPositions(Positions):
+    """Add a learned vector for each of the first ``max_length`` times (Gehring et al., 2017).
+
+    >>> LearnedPositions(dim=8, max_length=100).embedding
+    Embedding(100, 8)
+    """
+
+    def __init__(self, *, dim: int, max_length: int = 2048) -> None:
+        super().__init__()
+        check_counts(dim=dim, max_length=max_length)
+        self.max_length = max_length
+        self.embedding = nn.Embedding(max_length, dim)
+        nn.init.normal_(self.embedding.weight, std=0.02)
+
+    def before_projection(self, x: Packed) -> Packed:
+        layout = x.layout
+        # In a traced graph, the embedding's own bounds check refuses.
+        if not torch.compiler.is_compiling() and layout.total:
+            length = layout.longest if layout.starts is None else int(layout.times.max()) + 1
+            if length > self.max_length:
+                raise ValueError(
+                    f"an item has {length} frames, but learned positions end at max_length="
+                    f"{self.max_length}. Raise max_length, or use positions without a limit"
+                )
+        return x.with_values(x.values + self.embedding(layout.times))
+
+
+class RotaryPositions(Positions):
+    """Turn queries and keys by an angle that grows with time (Su et al., 2021).
+
+    >>> RotaryPositions().on_heads(harken.pack([torch.ones(2, 1, 2)])).values[:, 0]
+    tensor([[ 1.0000,  1.0000],
+            [-0.3012,  1.3818]])
+    """
+
+    def __init__(self, *, base: float = 10_000.0) -> None:
+        super().__init__()
+        if not base > 0:
+            raise ValueError(f"base must be positive, got {base}")
+        self.base = base
+
+    def on_heads(self, x: Packed) -> Packed:
+        dtype = at_least_float32(x.values.dtype)
+        table = _sinusoid_rows(x.layout, x.values.shape[-1], self.base, dtype)
+        return x.with_values(ops.rotate(x.values, table[:, None]))
+
+
+class RelativePositions(Positions):
+    """Score each pair by its signed distance, as Transformer-XL does (Dai et al., 2019).
+
+    Args:
+        dim: The width of the sinusoids.
+        num_heads: The attention's heads.
+        head_dim: Their width; by default ``dim // num_heads``.
+
+    >>> RelativePositions(dim=8, num_heads=2).content_bias.shape
+    torch.Size([2, 4])
+    """
+
+    def __init__(self, *, dim: int, num_heads: int, head_dim: int | None = None) -> None:
+        super().__init__()
+        if head_dim is None:
+            check_heads(num_heads, dim=dim)
+            head_dim = dim // num_heads
+        self.dim = dim
+        self.project = Linear(dim, num_heads * head_dim, bias=False)
+        self.content_bias = nn.Parameter(torch.zeros(num_heads, head_dim))
+        self.position_bias = nn.Parameter(torch.zeros(num_heads, head_dim))
+
+    def on_scores(
+        self, queries: Packed, past: int, future: int
+    ) -> tuple[Packed, ops.Relative | None]:
+        q, layout = queries.values, queries.layout
+
+        def embed() -> Tensor:
+            distances = past - torch.arange(past + future + 1, device=q.device)
+            return ops.sinusoids(distances, self.dim, dtype=q.dtype)
+
+        table = self.project(layout.cached(("distances", past, future, self.dim, q.dtype), embed))
+        term = ops.Relative(
+            q + self.position_bias.to(q.dtype), table.unflatten(1, q.shape[1:]), zero=past
+        )
+        return queries.with_values(q + self.content_bias.to(q.dtype)), term
+
+
+def make_positions(
+    positions: PositionsName | Positions,
+    *,
+    dim: int,
+    num_heads: int,
+    head_dim: int,
+    max_length: int | None = None,
+) -> Positions | None:
+    """Build a scheme from its name."""
+    if not isinstance(positions, Positions):
+        check_choice("positions", positions, ("relative", "rotary", *ABSOLUTE, None))
+    if max_length is not None and positions != "learned":
+        raise ValueError(
+            f"max_length applies to positions='learned' only, and {positions!r} has no limit. "
+            "Leave it out"
+        )
+    if positions is None or isinstance(positions, Positions):
+        return positions
+    if positions == "relative":
+        return RelativePositions(dim=dim, num_heads=num_heads, head_dim=head_dim)
+    if positions == "sinusoidal":
+        return SinusoidalPositions()
+    if positions == "learned":
+        if max_length is None:
+            return LearnedPositions(dim=dim)
+        return LearnedPositions(dim=dim, max_length=max_length)
+    if head_dim % 2:
+        raise ValueError(
+            f"positions='rotary' turns pairs of channels, but dim={dim} with num_heads={num_heads} "
+            f"gives heads of {head_dim}. Choose an even width per head"
+        )
+    return RotaryPositions()
+
+
+def _sinusoid_rows(layout: Layout, dim: int, base: float, dtype: torch.dtype) -> Tensor:
+    def build() -> Tensor:
+        if layout.starts is not None:
+            return ops.sinusoids(layout.times, dim, base=base, dtype=dtype)
+        times = torch.arange(layout.longest, device=layout.device)
+        return ops.sinusoids(times, dim, base=base, dtype=dtype).index_select(0, layout.positions)
+
+    return layout.cached(("sinusoids", dim, base, dtype), build)

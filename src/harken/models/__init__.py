@@ -1,0 +1,1 @@
+"""Floor 5: whole models, with their losses and decoding."""

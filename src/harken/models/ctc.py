@@ -1,0 +1,142 @@
+"""Connectionist temporal classification (Graves et al., 2006)."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from harken.core.checks import Lengths, check_choice, check_counts, check_instance
+from harken.core.context import Context
+from harken.core.module import Module, ResizingModule
+from harken.core.packed import Packed, as_packed
+from harken.layers.basic import Linear
+from harken.models.parts import apply, encoder_dim, input_dim
+from harken.models.tokens import Tokens, as_tokens, check_tokens
+from harken.ops.dispatch import at_least_float32
+
+
+class CTCModel(ResizingModule):
+    """A front end, an encoder and a projection to each frame's logits.
+
+    Args:
+        encoder: Any encoder.
+        vocab_size: How many tokens, the blank included.
+        frontend: Turns the input into the encoder's frames: `ConvolutionalSubsampling`, or a
+            layer that treats each frame alone, such as `torch.nn.Linear`.
+        dim: The width of the encoder's output, if it has no ``dim`` of its own.
+
+    >>> model = CTCModel(
+    ...     frontend=harken.ConvolutionalSubsampling(input_dim=80, dim=8),
+    ...     encoder=harken.ConformerEncoder(dim=8, num_layers=1, num_heads=2),
+    ...     vocab_size=11,
+    ... )
+    >>> logits, lengths = model(torch.randn(2, 40, 80), [40, 21])
+    >>> logits.shape, lengths
+    (torch.Size([2, 10, 11]), tensor([10,  6]))
+    """
+
+    def __init__(
+        self,
+        *,
+        encoder: nn.Module,
+        vocab_size: int,
+        frontend: nn.Module | None = None,
+        dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_instance("encoder", encoder, Module, "harken.ConformerEncoder(...)")
+        check_counts(vocab_size=vocab_size, minimum=2)
+        self.input_dim = input_dim(encoder if frontend is None else frontend)
+        self.frontend = frontend
+        self.encoder = encoder
+        self.head = Linear(encoder_dim(encoder, dim), vocab_size)
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        x = self.encoder(apply(self.frontend, x, context), context=context)
+        return x.map(self.head)
+
+
+def ctc_loss(
+    logits: Tensor | Packed,
+    targets: Tokens,
+    lengths: Lengths | None = None,
+    target_lengths: Lengths | None = None,
+    *,
+    blank: int = 0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    skip_impossible: bool = False,
+) -> Tensor:
+    """The negative log-likelihood of the targets, in float32 or better.
+
+    Args:
+        logits: ``[batch, time, vocab]`` or `Packed`. Log-probabilities give the same result.
+        targets: A list of token lists, ``[batch, tokens]`` or `Packed`.
+        lengths: The frames of padded logits.
+        target_lengths: The tokens of padded targets.
+        blank: The blank's index.
+        reduction: ``"mean"`` averages each item's loss per token, as PyTorch's does.
+        skip_impossible: Count an item with too few frames for its target as zero, instead of
+            refusing it.
+
+    >>> ctc_loss(torch.zeros(1, 2, 2), [[1]]).neg().exp()  # Three of the four paths spell "1".
+    tensor(0.7500)
+    """
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    frames = _as_logits(logits, lengths, blank)
+    tokens = as_tokens(targets, target_lengths, "targets", "target_lengths")
+    if len(tokens) != len(frames):
+        raise ValueError(f"targets must hold {len(frames)} items, as logits do, got {len(tokens)}")
+    check_tokens("targets", tokens, frames.values.shape[1])
+    _check_targets(tokens, frames.layout.sizes, blank, skip_impossible)
+    scores = frames.values.log_softmax(-1, dtype=at_least_float32(frames.values.dtype))
+    tokens = tokens.to(scores.device)
+    if len(frames):
+        grid = frames.layout.pad(scores, max(frames.layout.longest, 1)).transpose(0, 1)
+        sizes = frames.layout.sizes, tokens.layout.sizes
+        losses = F.ctc_loss(grid, tokens.values, *sizes, blank, "none", skip_impossible)  # type: ignore[arg-type]
+    else:
+        losses = scores.sum(-1)
+    if reduction == "mean":
+        return (losses / tokens.lengths.clamp(min=1)).sum() / max(len(frames), 1)
+    return losses.sum() if reduction == "sum" else losses
+
+
+def ctc_greedy(
+    logits: Tensor | Packed, lengths: Lengths | None = None, *, blank: int = 0
+) -> list[list[int]]:
+    """Take each frame's best token, merge repeats and drop blanks.
+
+    >>> ctc_greedy(torch.eye(3)[[1, 1, 0, 1, 2]][None])
+    [[1, 1, 2]]
+    """
+    best = _as_logits(logits, lengths, blank).map(lambda scores: scores.argmax(-1).cpu())
+    merged = (item.unique_consecutive().tolist() for item in best.unbind())
+    return [[token for token in item if token != blank] for item in merged]
+
+
+def _as_logits(logits: Tensor | Packed, lengths: Lengths | None, blank: int) -> Packed:
+    frames = as_packed(logits, lengths, "logits")
+    if frames.values.dim() != 2 or not frames.values.is_floating_point():
+        raise ValueError("logits must be floating-point scores, [batch, time, vocab] or Packed")
+    check_counts(blank=blank, minimum=0)
+    if blank >= frames.values.shape[1]:
+        raise ValueError(f"blank must index the {frames.values.shape[1]} logits, got {blank}")
+    return frames
+
+
+def _check_targets(tokens: Packed, sizes: Sequence[int], blank: int, skip_impossible: bool) -> None:
+    for item, (target, size) in enumerate(zip(tokens.to("cpu").unbind(), sizes, strict=True)):
+        ids = target.tolist()
+        if blank in ids:
+            raise ValueError(
+                f"targets[{item}] holds the blank, {blank}. Number the tokens around it, and "
+                "for padded targets pass target_lengths"
+            )
+        needed = len(ids) + sum(a == b for a, b in pairwise(ids))
+        if needed > size and not skip_impossible:
+            raise ValueError(
+                f"targets[{item}] needs {needed} frames, but its logits have {size}. "
+                "Subsample less, or pass skip_impossible=True to leave such items out"
+            )

@@ -1,0 +1,112 @@
+"""Attention on the padded grid: the plain route, for any device and for export."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harken.core.layout import Layout
+from harken.core.packed import Packed
+from harken.ops.attention.task import Relative, Task
+from harken.ops.dispatch import at_least_float32
+from harken.ops.dropout import dropout
+
+
+def attend_grid(
+    queries: Packed, keys: Packed, values: Packed, task: Task, *, explicit: bool
+) -> Tensor:
+    """Pad, attend, and return the real rows. ``explicit`` rules out the fused kernels."""
+    rows, columns = queries.layout, keys.layout
+    q, k, v = (x.layout.pad(x.values).transpose(1, 2) for x in (queries, keys, values))
+    visible, bias = _visible(rows, columns, task), None
+    if task.mask is not None:
+        mask = _crop(task.mask, rows, columns)
+        visible = mask if visible is None else visible & mask
+    if task.bias is not None:
+        bias = _crop(task.bias, rows, columns)
+    if task.relative is not None:
+        term = _relative_term(task.relative, rows, columns, task)
+        bias = term if bias is None else bias + term
+    if explicit or task.observe or not _suits_fused(q, bias, task):
+        y = _attend_explicitly(q, k, v, visible, bias, rows, task)
+    else:
+        if bias is not None:
+            bias = bias.to(q.dtype)
+            visible = bias if visible is None else torch.where(visible, bias, -math.inf)
+        y = F.scaled_dot_product_attention(q, k, v, visible, task.dropout, scale=task.scale)
+    return rows.unpad(y.transpose(1, 2))
+
+
+def _suits_fused(q: Tensor, bias: Tensor | None, task: Task) -> bool:
+    # Runtimes disagree on a row with no visible key, so an exported graph spells that case out.
+    if torch.compiler.is_exporting():
+        return False
+    return not q.is_cpu or not (task.dropout or (bias is not None and bias.requires_grad))
+
+
+def _attend_explicitly(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor | None,
+    bias: Tensor | None,
+    rows: Layout,
+    task: Task,
+) -> Tensor:
+    dtype = at_least_float32(q.dtype)
+    with torch.autocast(q.device.type, enabled=False):
+        scores = (q.to(dtype) * task.scale) @ k.to(dtype).mT
+        if bias is not None:
+            scores = scores + bias.to(dtype)
+        if task.bias is not None:
+            finite = scores != -math.inf
+            visible = finite if visible is None else visible & finite
+        if task.observe:
+            real = rows.real[:, None, :, None]
+            visible = real if visible is None else visible & real
+        if visible is None:
+            weights = scores.softmax(-1)
+        else:
+            sees = visible.any(-1, keepdim=True)
+            hidden = torch.where(sees, -math.inf, 0.0).to(dtype)
+            weights = torch.where(visible, scores, hidden).softmax(-1) * sees
+        if task.observe:
+            task.observe(weights)
+        return (dropout(weights, task.dropout) @ v.to(dtype)).to(v.dtype)
+
+
+def _times(rows: Layout, columns: Layout, task: Task) -> tuple[Tensor, Tensor]:
+    """The times of queries and of keys, which broadcast to ``[batch, 1, queries, keys]``."""
+    queries = torch.arange(rows.longest, device=rows.device)[None, None, :, None]
+    if task.align_end and rows is not columns:
+        queries = queries + (columns.lengths - rows.lengths)[:, None, None, None]
+    return queries, torch.arange(columns.longest, device=rows.device)
+
+
+def _visible(rows: Layout, columns: Layout, task: Task) -> Tensor | None:
+    real = None if columns.uniform else columns.real[:, None, None]
+    if task.window.is_full:
+        return real
+    inside = task.window.visible(*_times(rows, columns, task))
+    return inside if real is None else inside & real
+
+
+def _relative_term(relative: Relative, rows: Layout, columns: Layout, task: Task) -> Tensor:
+    queries = rows.pad(relative.queries * task.scale).transpose(1, 2)
+    scores = queries @ relative.table.permute(1, 2, 0)
+    query_times, key_times = _times(rows, columns, task)
+    # Only padding reaches past the table.
+    index = (key_times - query_times + relative.zero).clamp(0, relative.table.shape[0] - 1)
+    return scores.gather(-1, index.expand(*scores.shape[:2], -1, -1))
+
+
+def _crop(pairs: Tensor, rows: Layout, columns: Layout) -> Tensor:
+    """Bring a mask or a bias to four axes that end with the longest items."""
+    if pairs.dim() < 4:
+        pairs = pairs[None, None] if pairs.dim() == 2 else pairs[:, None]
+    pairs = pairs[:, :, : rows.longest, : columns.longest].to(rows.device)
+    if pairs.is_floating_point() and not rows.uniform:
+        # Whatever stands in the rows of padded queries would reach the keys' gradients.
+        pairs = torch.where(rows.real[:, None, :, None], pairs, 0.0)
+    return pairs

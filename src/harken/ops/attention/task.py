@@ -1,0 +1,52 @@
+"""What attention is asked to compute, whichever route computes it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from harken.core.window import FULL, Window
+
+
+class Relative(NamedTuple):
+    """Transformer-XL's position term: ``queries[i] · table[zero + j - i]`` for query i and key j.
+
+    Attributes:
+        queries: ``[rows, heads, width]``.
+        table: ``[distances, heads, width]``, for every distance between the longest items.
+        zero: The table's row for a key at the query's own time.
+    """
+
+    queries: Tensor
+    table: Tensor
+    zero: int
+
+
+class Task(NamedTuple):
+    """The options of one attention.
+
+    Attributes:
+        scale: Multiplies the scores, the relative term included.
+        window: The keys that each query sees.
+        align_end: Whether an item's last query is at the time of its last key, as when keys are
+            cached. Otherwise the first is at the time of the first.
+        relative: A position term to add to the scores.
+        dropout: The probability of dropping a weight.
+        mask: Booleans that broadcast to ``[batch, heads, queries, keys]``; True is visible.
+        bias: Numbers to add to the scores, in the same shapes.
+        observe: Is given the weights before dropout, ``[batch, heads, queries, keys]``.
+    """
+
+    scale: float
+    window: Window = FULL
+    align_end: bool = False
+    relative: Relative | None = None
+    dropout: float = 0.0
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    observe: Callable[[Tensor], None] | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it needs no window, position term or dropout, which PyTorch's kernel lacks."""
+        return self.window.is_full and self.relative is None and not self.dropout

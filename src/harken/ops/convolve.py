@@ -1,0 +1,111 @@
+"""Convolution over packed items: one channels-last call on a line with gaps between them."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harken.core.layout import Layout
+from harken.core.packed import Packed
+from harken.core.window import FULL, Time, Window
+from harken.ops.dispatch import round_rows
+
+
+class _Line(NamedTuple):
+    """Where frames lie on the line, and where their results lie after the convolution."""
+
+    size: int
+    inputs: Tensor
+    outputs: Tensor
+    layout: Layout
+
+
+def convolve(
+    x: Packed,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    past: int,
+    stride: int = 1,
+    groups: int = 1,
+    window: Window = FULL,
+) -> Packed:
+    """Convolve each item over time, with zeros beyond its ends.
+
+    Args:
+        x: Frames of ``[channels]``, or of ``[bands, channels]`` for a 2-D convolution.
+        weight: As for `torch.nn.Conv1d`, or `torch.nn.Conv2d` with time first.
+        bias: One number per output channel.
+        past: How many taps lie before the present frame.
+        stride: Keep every ``stride``-th frame, from the first, and every such band.
+        groups: As for `torch.nn.Conv1d`.
+        window: Taps past its right edge read zeros. Its left edge does not apply.
+    """
+    if window.right is None:
+        return _convolve_line(x, weight, bias, past, stride, groups, None)
+    if stride != 1:
+        raise ValueError("a window counts frames after subsampling, so it needs stride=1")
+    y = _convolve_line(x, weight[:, :, : past + 1 + window.right], bias, past, 1, groups, None)
+    future = min(weight.shape[2] - past, window.chunk)
+    if future == 1:
+        return y
+    # Inside a chunk, the taps on the future are a convolution that takes chunks as its items.
+    taps = F.pad(weight[:, :, past + 1 : past + future], (0, 0) * (weight.dim() - 3) + (1, 0))
+    return y + _convolve_line(x, taps, None, 0, 1, groups, window.chunk)
+
+
+def depthwise_convolve(
+    x: Packed, weight: Tensor, bias: Tensor | None = None, *, past: int, window: Window = FULL
+) -> Packed:
+    """`convolve` each channel alone, with a ``[channels, 1, taps]`` weight."""
+    return convolve(x, weight, bias, past=past, groups=weight.shape[0], window=window)
+
+
+def _convolve_line(
+    x: Packed,
+    weight: Tensor,
+    bias: Tensor | None,
+    past: int,
+    stride: int,
+    groups: int,
+    chunk: int | None,
+) -> Packed:
+    taps = weight.shape[2]
+    line = x.layout.cached(
+        ("line", taps, past, stride, chunk), lambda: _lay_out(x.layout, taps, past, stride, chunk)
+    )
+    flat = weight.dim() == 3
+    values = x.values.new_zeros(line.size, *x.values.shape[1:])
+    values.index_put_((line.inputs,), x.values)
+    # Time runs down the image: along it, oneDNN's depthwise weight gradient is many times slower.
+    image = (values[None, :, None] if flat else values[None]).permute(0, 3, 1, 2)
+    kernel = weight[..., None] if flat else weight
+    image = F.conv2d(image, kernel, bias, stride, (0, kernel.shape[3] // 2), groups=groups)
+    values = image.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)
+    return Packed(values.index_select(0, line.outputs), line.layout)
+
+
+def _lay_out(layout: Layout, taps: int, past: int, stride: int, chunk: int | None) -> _Line:
+    """Start each item on a multiple of the stride, with a gap after it or after each chunk."""
+    gap = max(past, taps - 1 - past)
+
+    def span(length: Time) -> Time:
+        gaps = 1 if chunk is None else length // chunk + 1
+        return (length + gap * gaps + stride - 1) // stride * stride
+
+    def places(rows: Layout, step: int) -> Tensor:
+        frames = rows.positions * step
+        return starts[rows.items] + (frames if chunk is None else frames + frames // chunk * gap)
+
+    spans = span(layout.lengths)
+    starts = spans.cumsum(0) - spans
+    if torch.compiler.is_compiling():
+        size = layout.batch_size * span(layout.longest) + 2 * taps
+    else:
+        size = round_rows(sum(map(span, layout.sizes)) + taps)
+    inputs = places(layout, 1)
+    if stride == 1:
+        return _Line(size, inputs + past, inputs, layout)
+    strided = layout.resized(lambda length: (length + stride - 1) // stride)
+    return _Line(size, inputs + past, places(strided, stride) // stride, strided)

@@ -1,0 +1,55 @@
+"""When a tuned CPU route may stand in for the plain one."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def is_plain_cpu(*tensors: Tensor) -> bool:
+    """Whether these are ordinary CPU tensors, which no tracer or transform is watching."""
+    return (
+        not torch.compiler.is_compiling()
+        and all(type(x) in (Tensor, nn.Parameter) and x.is_cpu for x in tensors)
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
+        and forward_ad._current_level < 0
+    )
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
+    """Run a CPU route in the types that it chooses itself."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not torch.is_autocast_enabled("cpu"):
+            return function(*args, **kwargs)
+        with torch.autocast("cpu", enabled=False):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def round_rows(rows: int) -> int:
+    """Round up to one of eight sizes per doubling.
+
+    oneDNN builds and keeps a kernel for each shape that it meets. With new lengths on every
+    step, that costs milliseconds per call and gigabytes per run.
+    """
+    step = max(1 << max(rows.bit_length() - 4, 0), 16)
+    return -(-rows // step) * step

@@ -1,0 +1,101 @@
+"""The matrix product behind every projection."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
+
+# Below these sizes, oneDNN's cost per call and the filler rows outweigh its gain.
+_ONEDNN_MIN_ROWS = 16
+_ONEDNN_MIN_MULTIPLICATIONS = 1 << 22
+# Within these, MKL on AMD processors makes poor use of its threads.
+_SPLIT_MAX_ROWS = 128
+_SPLIT_MIN_WEIGHTS = 1 << 18
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, on a faster route where the processor has one.
+
+    ``torch.backends.mkldnn.enabled = False`` switches those routes off.
+    """
+    if torch.compiler.is_compiling() or x.dim() != 2 or not _is_amd():
+        return F.linear(x, weight, bias)
+    rows, weights = x.shape[0], weight.numel()
+    large = rows >= _ONEDNN_MIN_ROWS and rows * weights >= _ONEDNN_MIN_MULTIPLICATIONS
+    if large and _onednn_wins() and _is_plain_product(x, weight, bias):
+        filler = round_rows(rows) - rows
+        if not filler:
+            return _Product.apply(x, weight, bias)
+        return _Product.apply(F.pad(x, (0, 0, 0, filler)), weight, bias)[:rows]
+    if weights >= _SPLIT_MIN_WEIGHTS and 0 < rows <= _SPLIT_MAX_ROWS:
+        parts = math.gcd(torch.get_num_threads(), weight.shape[0])
+        if parts > 1 and not needs_gradient(x, weight, bias) and _is_plain_product(x, weight, bias):
+            return _split_product(x, weight, bias, parts)
+    return F.linear(x, weight, bias)
+
+
+@functools.cache
+def _is_amd() -> bool:
+    return bool(torch.cpu.get_capabilities().get("sse4a") and torch.backends.mkl.is_available())
+
+
+@functools.cache
+def _onednn_wins() -> bool:
+    # MKL, behind F.linear, leaves AVX-512 unused on AMD processors.
+    return bool(
+        torch.cpu.get_capabilities().get("avx512_f") and torch.backends.mkldnn.is_available()
+    )
+
+
+def _is_plain_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    return (
+        weight.dim() == 2
+        and x.shape[1] == weight.shape[1]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and all(t.dtype == torch.float32 and t.layout == torch.strided for t in tensors)
+        and is_plain_cpu(*tensors)
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _split_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:
+    """Give each thread its own slice of the weight, as one product of a batch."""
+    factors = x.expand(parts, -1, -1), weight.reshape(parts, -1, x.shape[1]).mT
+    y = torch.bmm(*factors) if bias is None else torch.baddbmm(bias.view(parts, 1, -1), *factors)
+    return y.transpose(0, 1).reshape(x.shape[0], -1)
+
+
+class _Product(torch.autograd.Function):
+    """``x @ weight.T + bias``. The backward pass calls it too, so it has every derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        # The operator takes a transposed weight, but misreads a bias with strides.
+        if not weight.T.is_contiguous():
+            weight = weight.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        grad_weight = None
+        # The first factor is copied to transpose it, so let that be the narrower one.
+        if needs_weight and grad.shape[1] <= x.shape[1]:
+            grad_weight = _Product.apply(grad.T, x.T, None)
+        elif needs_weight:
+            grad_weight = _Product.apply(x.T, grad.T, None).T
+        return (
+            _Product.apply(grad, weight.T, None) if needs_x else None,
+            grad_weight,
+            grad.sum(0) if needs_bias else None,
+        )

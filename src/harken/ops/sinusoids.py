@@ -1,0 +1,41 @@
+"""Sinusoid tables and rotation. Angles are computed in float64, so late frames stay exact."""
+
+import torch
+from torch import Tensor
+
+from harken.ops.dispatch import at_least_float32, is_plain_cpu
+
+
+def sinusoids(
+    times: Tensor, dim: int, *, base: float = 10_000.0, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Return ``[*times.shape, dim]``: sines in even channels and cosines in odd ones.
+
+    >>> sinusoids(torch.tensor([0, 1]), 4)
+    tensor([[0.0000, 1.0000, 0.0000, 1.0000],
+            [0.8415, 0.5403, 0.0100, 0.9999]])
+    """
+    exact = torch.float32 if times.device.type == "mps" else torch.float64  # MPS has no float64.
+    exponents = torch.arange(0, dim, 2, dtype=exact, device=times.device) / -dim
+    angles = times.to(exact)[..., None] * base**exponents
+    table = torch.stack([angles.sin().to(dtype), angles.cos().to(dtype)], dim=-1).flatten(-2)
+    return table[..., :dim] if dim % 2 else table
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """Turn adjacent pairs of channels by the angles of a `sinusoids` table (Su et al., 2021).
+
+    >>> rotate(torch.tensor([[1.0, 0.0]]), sinusoids(torch.tensor([1]), 2))
+    tensor([[0.5403, 0.8415]])
+    """
+    dtype = at_least_float32(x.dtype)
+    pairs = x.to(dtype).unflatten(-1, (-1, 2))
+    sines, cosines = table.to(dtype).unflatten(-1, (-1, 2)).unbind(-1)
+    if is_plain_cpu(x) and pairs.is_contiguous() and x.numel() and not pairs.storage_offset() % 2:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cosines, sines))
+    else:
+        first, second = pairs.unbind(-1)
+        turned = torch.stack(
+            [first * cosines - second * sines, first * sines + second * cosines], dim=-1
+        )
+    return turned.flatten(-2).to(x.dtype)

@@ -1,0 +1,89 @@
+"""A module under test, and the batches to call it with."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harken.core.module import Module, ResizingModule
+from harken.core.packed import Packed
+
+Item = dict[str, Tensor]
+MakeInputs = Callable[[int], Tensor | Mapping[str, Tensor]]
+
+
+class Subject:
+    """Makes copies of a module, items for it, and padded calls from those items."""
+
+    def __init__(self, module: nn.Module, make_inputs: MakeInputs) -> None:
+        self._module, self._make_inputs = module, make_inputs
+        self.device = next((p.device for p in module.parameters()), torch.device("cpu"))
+
+    @property
+    def is_harken(self) -> bool:
+        return isinstance(self._module, Module)
+
+    def module(self, dtype: torch.dtype = torch.float32) -> nn.Module:
+        """A copy in eval mode. Its weights are shaken, since zeros and ones hide mistakes."""
+        module = copy.deepcopy(self._module).eval()
+        generator = torch.Generator().manual_seed(0)
+        with torch.no_grad():
+            for weight in filter(Tensor.is_floating_point, module.parameters()):
+                noise = torch.randn(weight.shape, generator=generator)
+                weight.add_(noise.to(weight), alpha=0.2 / max(weight.shape[1:].numel(), 4) ** 0.5)
+        return module.to(dtype)
+
+    def items(self, lengths: Sequence[int], dtype: torch.dtype = torch.float32) -> list[Item]:
+        made = (self._make_inputs(length) for length in lengths)
+        return [
+            {
+                name: x.detach().to(self.device, dtype if x.is_floating_point() else x.dtype)
+                for name, x in ({"x": item} if isinstance(item, Tensor) else item).items()
+            }
+            for item in made
+        ]
+
+    def batch(self, items: Sequence[Item], fill: float = 0.0, extra: int = 0) -> dict[str, Any]:
+        """The keywords of a padded call, with ``extra`` frames beyond the longest item."""
+        call = {}
+        for name, first in items[0].items():
+            sizes = [len(item[name]) for item in items]
+            shape = (len(items), max(sizes) + extra, *first.shape[1:])
+            padding = fill if first.is_floating_point() else -1 if fill else 0
+            call[name] = first.new_full(shape, padding)
+            for row, item in enumerate(items):
+                call[name][row, : sizes[row]] = item[name]
+            call[_lengths_name(name)] = torch.tensor(sizes)
+        return call
+
+    def run(self, module: Callable[..., Any], call: dict[str, Any], **options: Any) -> list[Tensor]:
+        """Call ``module`` and return each item's output, having checked the zeros behind it."""
+        y, lengths = self.output(module, call, **options)
+        if lengths is None:
+            return list(y)
+        for item, length in zip(y, lengths, strict=True):
+            if not bool((item[length:] == 0).all()):
+                raise AssertionError("the output is not zero past an item's length")
+        return [item[:length] for item, length in zip(y, lengths, strict=True)]
+
+    def output(
+        self, module: Callable[..., Any], call: dict[str, Any], **options: Any
+    ) -> tuple[Tensor, list[int] | None]:
+        """The padded output and its lengths, which are None for one result per item."""
+        y = module(**call, **options)
+        if isinstance(y, Packed):
+            raise AssertionError("padded input gave Packed output")
+        if isinstance(y, tuple):
+            return y[0], y[1].tolist()
+        per_frame = y.dim() > 2 and y.shape[1] == call["x"].shape[1]
+        return y, call["lengths"].tolist() if per_frame else None
+
+    @property
+    def changes_lengths(self) -> bool:
+        return isinstance(self._module, ResizingModule)
+
+
+def _lengths_name(name: str) -> str:
+    return "lengths" if name == "x" else f"{name}_lengths"

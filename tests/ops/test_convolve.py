@@ -1,0 +1,41 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import harken
+from harken import ops
+from tests import reference, strategies
+
+sizes = st.lists(st.integers(0, 40), min_size=1, max_size=4)
+
+
+@given(sizes, st.sampled_from([1, 3, 8, 31]), st.booleans(), strategies.windows)
+def test_depthwise_equals_the_formula(sizes, taps, causal, window):
+    items = [torch.randn(n, 3, dtype=torch.float64) for n in sizes]
+    weight, bias = torch.randn(3, 1, taps).double(), torch.randn(3).double()
+    past = taps - 1 if causal else taps // 2
+    y = ops.depthwise_convolve(harken.pack(items), weight, bias, past=past, window=window)
+    assert_close(y.unbind(), [reference.depthwise(x, weight, bias, past, window) for x in items])
+
+
+@given(sizes, st.integers(1, 3))
+def test_strided_2d_equals_each_item_alone(sizes, stride):
+    items = [torch.randn(n + 1, 7, 2) for n in sizes]
+    weight = torch.randn(4, 2, 3, 3)
+    y = ops.convolve(harken.pack(items), weight, past=1, stride=stride)
+    alone = [F.conv2d(x.permute(2, 0, 1), weight, None, stride, 1).permute(1, 2, 0) for x in items]
+    assert_close(y.unbind(), alone)
+
+
+@pytest.mark.parametrize("window", [harken.Window(), harken.Window.chunked(3)])
+def test_gradcheck(window):
+    x = harken.pack([torch.randn(n, 2).double() for n in (7, 0, 2)])
+
+    def convolve(values, weight):
+        return ops.depthwise_convolve(x.with_values(values), weight, past=2, window=window).values
+
+    weight = torch.randn(2, 1, 5).double()
+    assert torch.autograd.gradcheck(convolve, (x.values.requires_grad_(), weight.requires_grad_()))

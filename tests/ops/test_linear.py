@@ -1,0 +1,79 @@
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch.utils.flop_counter
+from torch.testing import assert_close
+
+from harken import ops
+from harken.ops.dispatch import round_rows
+
+routes = sys.modules["harken.ops.linear"]
+TOLERANCE = {"atol": 2e-3, "rtol": 1e-4}
+
+
+@pytest.fixture
+def onednn_rows(monkeypatch):
+    """Take the oneDNN route on any processor, and list the row counts that reach it."""
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this build of PyTorch has no oneDNN")
+    monkeypatch.setattr(routes, "_is_amd", lambda: True)
+    monkeypatch.setattr(routes, "_onednn_wins", lambda: True)
+    rows, operator = [], torch.ops.mkldnn._linear_pointwise
+
+    def spy(x, *arguments):
+        rows.append(len(x))
+        return operator(x, *arguments)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", spy)
+    return rows
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 256), (256, 128)])
+@pytest.mark.parametrize("rows", [256, 301])
+def test_onednn_gives_values_and_two_derivatives_in_float32(onednn_rows, rows, inputs, outputs):
+    shapes = (rows, 2 * inputs), (outputs, 2 * inputs), (2 * outputs,)
+    leaves = [(torch.randn(shape) / 8).requires_grad_() for shape in shapes]
+
+    def results(linear):
+        y = linear(*(x[..., ::2] for x in leaves))
+        first = torch.autograd.grad(y.sin().mean(0).sum(), leaves, create_graph=True)
+        return y, first, torch.autograd.grad(sum(g.square().sum() for g in first), leaves)
+
+    assert_close(results(ops.linear), results(F.linear), atol=1e-5, rtol=1e-4)
+    assert onednn_rows[0] == round_rows(rows)
+
+
+def test_onednn_leaves_alone_what_it_cannot_do(onednn_rows, monkeypatch):
+    x, weight = torch.randn(300, 128), torch.randn(256, 128)
+    assert ops.linear(x[:0], weight).shape == (0, 256)
+    assert ops.linear(x.double(), weight.double()).dtype == torch.float64
+    with torch.autocast("cpu"):
+        assert ops.linear(x, weight).dtype == torch.bfloat16
+    mapped = torch.vmap(ops.linear, (0, None))(x[None], weight)
+    assert_close(mapped[0], x @ weight.T, **TOLERANCE)
+    with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+        ops.linear(x, weight)
+    assert counter.get_total_flops() == 2 * 300 * 128 * 256
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    ops.linear(x, weight)
+    assert onednn_rows == []
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("bias", [None, torch.arange(2048.0)[::2]])
+def test_few_rows_split_among_threads(monkeypatch, rows, bias):
+    monkeypatch.setattr(routes, "_is_amd", lambda: True)
+    monkeypatch.setattr(routes, "_onednn_wins", lambda: False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    x, weight = torch.randn(rows, 256), torch.randn(1024, 256)
+    expected = F.linear(x, weight, bias)
+    monkeypatch.delattr(F, "linear")
+    assert_close(ops.linear(x, weight, bias), expected, **TOLERANCE)
+
+
+def test_new_lengths_meet_few_shapes_and_little_filler():
+    sizes = {rows: round_rows(rows) for rows in range(128, 8193)}
+    assert len(set(sizes.values())) < 50
+    assert all(rows <= size <= 1.125 * rows for rows, size in sizes.items())
