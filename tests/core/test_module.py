@@ -78,3 +78,11 @@ def test_hooks_see_real_frames_only():
     query.register_forward_hook(lambda _, inputs, output: shapes.append(output.shape))
     module(X, [5, 2])
     assert shapes == [(7, 8)]
+
+
+def test_what_a_hook_keeps_is_not_overwritten():
+    layer, kept = harken.FeedForward(dim=8), []
+    layer.expand.register_forward_hook(lambda _, inputs, output: kept.append(output))
+    with torch.no_grad():
+        layer(torch.randn(1, 5, 8))
+    assert kept[0].min() < 0

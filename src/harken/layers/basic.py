@@ -1,7 +1,9 @@
 """PyTorch's frame-wise layers, on harken's tuned routes."""
 
 from collections.abc import Callable
+from functools import partial
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harken import ops
@@ -41,6 +43,34 @@ class Dropout(nn.Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.dropout(input, self.p) if self.training else input
+
+
+_IN_PLACE: dict[type, Callable[[Tensor], Tensor]] = {
+    nn.ReLU: Tensor.relu_,
+    nn.SiLU: partial(F.silu, inplace=True),
+}
+
+
+def project_and_activate(x: Tensor, project: nn.Module, activation: nn.Module) -> Tensor:
+    """``activation(project(x))``, in place if nothing can see the value in between.
+
+    It is a model's largest tensor, and a second one costs more in page faults than to compute.
+    """
+    y = project(x)
+    in_place = _IN_PLACE.get(type(activation))
+    if in_place is None or y.requires_grad or has_hooks(project) or has_hooks(activation):
+        return activation(y)
+    return in_place(y)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook watches the module's forward pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or nn.modules.module._global_forward_hooks
+        or nn.modules.module._global_forward_pre_hooks
+    )
 
 
 def make_activation(activation: Activation, name: str = "activation") -> nn.Module:

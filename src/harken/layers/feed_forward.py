@@ -4,7 +4,7 @@ from harken.core.checks import check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
-from harken.layers.basic import Activation, Dropout, Linear, make_activation
+from harken.layers.basic import Activation, Dropout, Linear, make_activation, project_and_activate
 
 
 class FeedForward(SequenceModule):
@@ -41,4 +41,5 @@ class FeedForward(SequenceModule):
         self.project = Linear(ffn_dim, dim, bias)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        return x.map(self.expand, self.activation, self.dropout, self.project)
+        hidden = project_and_activate(x.values, self.expand, self.activation)
+        return x.with_values(self.project(self.dropout(hidden)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.window import FULL, Time, Window
-from harken.ops.dispatch import round_rows
+from harken.ops.dispatch import needs_gradient, round_rows
 
 
 class _Line(NamedTuple):
@@ -78,10 +78,12 @@ def _convolve_line(
     flat = weight.dim() == 3
     values = x.values.new_zeros(line.size, *x.values.shape[1:])
     values.index_put_((line.inputs,), x.values)
-    # Time runs down the image: along it, oneDNN's depthwise weight gradient is many times slower.
-    image = (values[None, :, None] if flat else values[None]).permute(0, 3, 1, 2)
-    kernel = weight[..., None] if flat else weight
-    image = F.conv2d(image, kernel, bias, stride, (0, kernel.shape[3] // 2), groups=groups)
+    if flat:
+        # With time across the image oneDNN is faster, but its weight gradient is many times slower.
+        axis = 1 if needs_gradient(weight) else 0
+        values, weight = values.unsqueeze(axis), weight.unsqueeze(2 + axis)
+    padding = 0 if flat else (0, weight.shape[3] // 2)
+    image = F.conv2d(values[None].permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups)
     values = image.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)
     return Packed(values.index_select(0, line.outputs), line.layout)
 
