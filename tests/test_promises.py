@@ -12,6 +12,7 @@ from harken.testing.promises import CHECKS
 
 SIZES = {"dim": 8, "num_layers": 1, "num_heads": 2}
 SCHEMES = ["relative", "rotary", "sinusoidal", "learned", None]
+WHOLE = ("windows_hide_the_future",)
 attention = partial(h.MultiHeadAttention, dim=8, num_heads=2)
 feed_forward = partial(h.FeedForward, dim=8)
 
@@ -22,6 +23,27 @@ def frames(length):
 
 def with_memory(length):
     return {"x": frames(length), "memory": frames(length * 3 // 2)}
+
+
+def tokens(length):
+    return torch.randint(9, (length,))
+
+
+class Translator(h.CrossModule):
+    """A sequence-to-sequence model in the checker's terms: its output follows the targets."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = h.SequenceToSequence(
+            source=h.ConvolutionalSubsampling(input_dim=8, dim=8, factor=2),
+            encoder=h.ConformerEncoder(**SIZES),
+            decoder=h.TransformerDecoder(**SIZES),
+            vocab_size=9,
+            tie_embeddings=True,
+        )
+
+    def compute(self, x, memory, context):
+        return self.model(memory, targets=x)
 
 
 class Case(NamedTuple):
@@ -42,6 +64,28 @@ CASES = [
     Case(h.DepthwiseConvolution(dim=8, kernel_size=4, causal=True)),
     Case(h.ConformerConvolution(dim=8, norm="batch")),
     Case(h.ConvolutionalSubsampling(input_dim=8, dim=4, factor=8)),
+    Case(attention(learned_key=True, zero_key=True, value_head_dim=3, positions="relative")),
+    Case(attention(positions="relative", align="end"), with_memory),
+    Case(h.BranchformerEncoder(**SIZES, gate_projection=True, gate_activation="silu")),
+    Case(h.BranchformerEncoder(**SIZES).blocks[0]),
+    Case(h.ConvolutionalGating(dim=8, padding="reflect")),
+    Case(h.ConvolutionalFeedForward(dim=8, kernel_sizes=(5, 1), padding="reflect")),
+    Case(h.Convolution(dim=8, output_dim=6, groups=2, kernel_size=3)),
+    Case(h.HyperMixing(dim=8, num_heads=2), skipped=WHOLE),
+    Case(h.ItemNorm(dim=8), skipped=WHOLE),
+    Case(h.Embedding(vocab_size=9, dim=8), tokens),
+    *(Case(h.TransformerDecoder(**SIZES, positions=scheme), with_memory) for scheme in SCHEMES),
+    Case(h.TransformerDecoder(**SIZES, norm_first=False).blocks[0], with_memory),
+    Case(h.CrossStack([attention()]), with_memory),
+    Case(h.ContentAttention(dim=8, sharpening=2), with_memory, WHOLE),
+    Case(h.KeyValueAttention(dim=8), with_memory, WHOLE),
+    Case(h.LocationAwareAttention(dim=8), with_memory, WHOLE),
+    Case(h.RecurrentDecoder(dim=8, attention=h.LocationAwareAttention(dim=8)), with_memory),
+    Case(
+        h.RecurrentDecoder(dim=8, attention=h.KeyValueAttention(dim=8), cell="lstm", num_layers=2),
+        with_memory,
+    ),
+    Case(Translator(), lambda length: with_memory(length) | {"x": tokens(length)}),
     Case(h.Stack([feed_forward(), attention()])),
     Case(h.TransformerEncoder(**SIZES).blocks[0]),
     Case(h.ConformerEncoder(**SIZES).blocks[0]),
@@ -59,8 +103,10 @@ BASES = {h.SequenceModule, h.CrossModule, h.ResizingModule, h.Positions}
 @pytest.mark.parametrize("case", CASES, ids=lambda case: type(case.module).__name__)
 def test_keeps_the_promises(case):
     report = h.testing.check(case.module, inputs=case.inputs)
-    assert report.passed == [name for name in CHECKS if name not in case.skipped]
-    assert tuple(report.skipped) == case.skipped
+    limited = any(isinstance(part, h.LearnedPositions) for part in case.module.modules())
+    skipped = ("long_items",) * limited + case.skipped
+    assert report.passed == [name for name in CHECKS if name not in skipped]
+    assert tuple(report.skipped) == skipped
 
 
 def test_every_public_module_has_a_case():

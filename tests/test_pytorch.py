@@ -1,11 +1,20 @@
 """harken's modules work with the tools that ordinary modules work with."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 from torch.testing import assert_close
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import harken
 from tests.reference import randomized
@@ -82,3 +91,33 @@ def test_a_lora_step_and_merge():
     tuned = model.eval()(x, [9, 4])
     assert tuned.sin().sum() < before.sin().sum()
     assert_close(model.merge_and_unload()(x, [9, 4]), tuned)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_reentrant_checkpointing_is_refused_rather_than_silently_frozen():
+    module = conformer()
+    module.blocks[0] = checkpoint_wrapper(module.blocks[0], CheckpointImpl.REENTRANT)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        module(torch.randn(2, 5, 16), [5, 3])
+
+
+def test_selective_checkpointing_keeps_attention_off_the_grid():
+    module, x, seen = conformer(dropout=0), torch.randn(2, 9, 16), set()
+
+    def policy(ctx, operator, *args, **kwargs):
+        seen.add(str(operator))
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    y = checkpoint(module, x, [9, 4], use_reentrant=False, context_fn=contexts)
+    grads = torch.autograd.grad(y.sin().sum(), list(module.parameters()))
+    assert_close((y, grads), results(module, x, [9, 4]))
+    assert "harken.attend.default" in seen
+
+
+def test_forward_mode_and_vmap():
+    module, x = conformer(), torch.randn(2, 5, 16)
+    assert_close(torch.vmap(lambda item: module(item[None])[0])(x), module(x))
+    _, tangent = torch.func.jvp(lambda x: module(x, [5, 3]).sin().sum(), (x,), (x.cos(),))
+    (grad,) = torch.autograd.grad(module(x.requires_grad_(), [5, 3]).sin().sum(), x)
+    assert_close(tangent, (grad * x.cos()).sum(), atol=1e-4, rtol=1e-4)

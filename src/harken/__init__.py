@@ -1,19 +1,28 @@
 """Attention, Transformer and Conformer blocks that never compute on padding."""
 
 from harken import ops, testing
+from harken.blocks.branchformer import BranchformerBlock, BranchformerEncoder
 from harken.blocks.conformer import ConformerBlock, ConformerEncoder
-from harken.blocks.stack import Stack
+from harken.blocks.decoder import DecoderBlock, TransformerDecoder
+from harken.blocks.recurrent_decoder import RecurrentDecoder
+from harken.blocks.stack import CrossStack, Stack
 from harken.blocks.transformer import TransformerBlock, TransformerEncoder
+from harken.core import masks
 from harken.core.context import Context
+from harken.core.errors import Unsupported
 from harken.core.module import CrossModule, ResizingModule, SequenceModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording, record
 from harken.core.window import Window
+from harken.layers.alignment import ContentAttention, KeyValueAttention, LocationAwareAttention
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.basic import Dropout, Linear
-from harken.layers.convolution import ConformerConvolution, DepthwiseConvolution
-from harken.layers.feed_forward import FeedForward
-from harken.layers.norms import BatchNorm
+from harken.layers.convolution import ConformerConvolution, Convolution, DepthwiseConvolution
+from harken.layers.embedding import Embedding
+from harken.layers.feed_forward import ConvolutionalFeedForward, FeedForward
+from harken.layers.gating import ConvolutionalGating
+from harken.layers.hypermixing import HyperMixing
+from harken.layers.norms import BatchNorm, ItemNorm
 from harken.layers.positions import (
     LearnedPositions,
     Positions,
@@ -23,40 +32,68 @@ from harken.layers.positions import (
 )
 from harken.layers.subsampling import ConvolutionalSubsampling
 from harken.models.ctc import CTCModel, ctc_greedy, ctc_loss
-from harken.ops import attention_route
+from harken.models.seq2seq import SequenceToSequence
+from harken.ops import attention_route, rotate, sinusoids
+from harken.runtime.decoding import Decoding
+from harken.runtime.scorers import CTCPrefixScorer, Scorer
+from harken.runtime.search import Hypothesis
 
 __all__ = [
     "BatchNorm",
+    "BranchformerBlock",
+    "BranchformerEncoder",
     "CTCModel",
+    "CTCPrefixScorer",
     "ConformerBlock",
     "ConformerConvolution",
     "ConformerEncoder",
+    "ContentAttention",
     "Context",
+    "Convolution",
+    "ConvolutionalFeedForward",
+    "ConvolutionalGating",
     "ConvolutionalSubsampling",
     "CrossModule",
+    "CrossStack",
+    "DecoderBlock",
+    "Decoding",
     "DepthwiseConvolution",
     "Dropout",
+    "Embedding",
     "FeedForward",
+    "HyperMixing",
+    "Hypothesis",
+    "ItemNorm",
+    "KeyValueAttention",
     "LearnedPositions",
     "Linear",
+    "LocationAwareAttention",
     "MultiHeadAttention",
     "Packed",
     "Positions",
     "Recording",
+    "RecurrentDecoder",
     "RelativePositions",
     "ResizingModule",
     "RotaryPositions",
+    "Scorer",
     "SequenceModule",
+    "SequenceToSequence",
     "SinusoidalPositions",
     "Stack",
     "TransformerBlock",
+    "TransformerDecoder",
     "TransformerEncoder",
+    "Unsupported",
     "Window",
     "attention_route",
     "ctc_greedy",
     "ctc_loss",
+    "masks",
     "ops",
     "pack",
     "record",
+    "rotate",
+    "sinusoids",
     "testing",
 ]

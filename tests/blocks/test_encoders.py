@@ -164,6 +164,8 @@ def test_factories_get_the_sizes_that_they_take(make):
         ({"layer_drop": "0.1"}, "layer_drop"),
         ({"activation": "rleu"}, "activation must be one of 'relu'"),
         ({"activation": nn.ReLU()}, "activation must be a name"),
+        ({"positions": "rotary", "attention": harken.HyperMixing}, "would have no effect"),
+        ({"attention": lambda dim: nn.MultiheadAttention(dim, 2)}, "must build a harken"),
         ({"window": 16}, "window must be a Window"),
         ({"attention": harken.FeedForward(dim=8)}, "attention must be a function"),
     ],
@@ -176,3 +178,15 @@ def test_bad_options_are_refused_when_built(make, options, message):
 def test_an_even_kernel_needs_to_be_causal():
     with pytest.raises(ValueError, match="kernel_size must be odd"):
         harken.ConformerEncoder(dim=8, num_layers=1, num_heads=2, kernel_size=4)
+
+
+def test_a_stack_refuses_blocks_that_change_lengths():
+    with pytest.raises(TypeError, match="blocks must keep the lengths"):
+        harken.Stack([harken.ConvolutionalSubsampling(input_dim=8, dim=8)])
+
+
+def test_a_float32_bias_keeps_its_precision_in_a_bfloat16_model():
+    encoder = harken.TransformerEncoder(dim=8, num_layers=1, num_heads=2).eval()
+    x, bias = torch.randn(1, 600, 8), torch.arange(600.0)[None]
+    expected = encoder(x, bias=bias)
+    assert_close(encoder.bfloat16()(x.bfloat16(), bias=bias).float(), expected, atol=0.06, rtol=0)

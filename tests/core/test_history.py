@@ -76,7 +76,7 @@ def test_a_block_that_mixes_frames_by_itself_cannot_be_silently_wrong(method):
         def compute(self, x, context):
             return getattr(x, method)()
 
-    with pytest.raises(RuntimeError, match=f"{method}.. cannot stream"):
+    with pytest.raises(harken.Unsupported, match=f"{method}.. cannot stream"):
         step(Careless(), [torch.randn(3, 8)], [None], None)
 
 

@@ -81,3 +81,19 @@ def test_front_ends_may_mix_pytorchs_layers_with_harkens():
     )
     logits, lengths = model(torch.randn(2, 12, 5), [9, 4])
     assert (logits.shape, lengths.tolist()) == ((2, 6, 3), [5, 2])
+
+
+@pytest.mark.parametrize(
+    ("frontend", "message"),
+    [
+        (nn.TransformerEncoderLayer(8, 2), "MultiheadAttention, which mixes frames"),
+        (nn.Sequential(nn.Conv1d(8, 8, 3)), "Conv1d, which mixes frames"),
+        (nn.AvgPool1d(2), "AvgPool1d, which mixes frames"),
+        (nn.GRU(8, 8), "GRU, which mixes frames"),
+        (nn.Linear(5, 7), "frontend gives 7 features, but encoder takes 8"),
+    ],
+)
+def test_a_front_end_that_cannot_work_is_refused(frontend, message):
+    encoder = harken.TransformerEncoder(dim=8, num_layers=1, num_heads=2)
+    with pytest.raises((TypeError, ValueError), match=message):
+        harken.CTCModel(frontend=frontend, encoder=encoder, vocab_size=3)

@@ -32,7 +32,24 @@ def per_item(function):
     return lambda x: x.with_values(torch.cat([function(item) for item in x.unbind()]))
 
 
+class CentresInTraining(harken.SequenceModule):
+    def compute(self, x, context):
+        return x - x.values.mean(0) * self.training
+
+
+class CachesATable(harken.SequenceModule):
+    table = None
+
+    def compute(self, x, context):
+        if self.table is None and torch.is_inference_mode_enabled():
+            self.table = torch.ones(4, dtype=x.values.dtype)
+        return x * (1 if self.table is None else self.table)
+
+
 FAULTS = [
+    ("alone_equals_batched", CentresInTraining()),
+    ("gradients", CachesATable()),
+    ("long_items", Faulty(lambda x: x + torch.ones(5000, 4)[x.layout.positions])),
     ("alone_equals_batched", Faulty(lambda x: x - x.values.mean(0))),
     ("alone_equals_batched", Faulty(lambda x: x * (1 + torch.is_grad_enabled()))),
     ("gradients", Faulty(shares_gradients)),
@@ -56,6 +73,24 @@ def test_each_check_can_fail(name, module):
 
 def test_every_check_has_a_faulty_module():
     assert {name for name, _ in FAULTS} == set(CHECKS)
+
+
+def test_one_score_per_frame_and_one_result_per_item_raise_no_false_alarm():
+    class Scores(harken.SequenceModule):
+        def compute(self, x, context):
+            return x.map(lambda frames: frames.sum(1))
+
+    class Sums(nn.Module):
+        def forward(self, x, lengths):
+            return harken.pack(x, lengths).padded().sum(1)
+
+    for module in Scores(), Sums():
+        assert "alone_equals_batched" in check(module, dim=20, skip=["export"]).passed
+
+
+def test_a_wrong_dim_is_not_a_broken_promise():
+    with pytest.raises(ValueError, match=r"x must be \[batch, time, 4\]"):
+        check(harken.FeedForward(dim=4), dim=5)
 
 
 def test_says_why_a_check_does_not_apply():

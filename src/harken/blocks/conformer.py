@@ -1,10 +1,11 @@
 """The Conformer encoder (Gulati et al., 2020)."""
 
+from functools import partial
+
 from torch import nn
 
-from harken.blocks.parts import Factory, Norm, build, split_positions
+from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positions
 from harken.blocks.stack import Stack
-from harken.core.checks import check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
@@ -27,6 +28,7 @@ class ConformerBlock(SequenceModule):
         last_feed_forward: As the first.
         dropout: Applied to the output of each of the four.
         norm: Builds a norm from ``dim``.
+        convolution_first: Run the convolution before the attention.
 
     >>> block = ConformerBlock(
     ...     dim=8,
@@ -49,14 +51,16 @@ class ConformerBlock(SequenceModule):
         last_feed_forward: nn.Module,
         dropout: float = 0.0,
         norm: Norm = nn.LayerNorm,
+        convolution_first: bool = False,
     ) -> None:
         super().__init__()
-        check_counts(dim=dim)
-        self.input_dim = dim
+        check_norm(norm, dim)
+        self.input_dim, self.convolution_first = dim, convolution_first
         self.first_norm = norm(dim)
         self.first_feed_forward = first_feed_forward
         self.attention_norm = norm(dim)
         self.attention = attention
+        self.attention_dropout = Dropout(dropout)
         self.convolution_norm = norm(dim)
         self.convolution = convolution
         self.last_norm = norm(dim)
@@ -65,13 +69,16 @@ class ConformerBlock(SequenceModule):
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        for norm, layer, weight in (
-            (self.first_norm, self.first_feed_forward, 0.5),
-            (self.attention_norm, self.attention, 1),
-            (self.convolution_norm, self.convolution, 1),
-            (self.last_norm, self.last_feed_forward, 0.5),
+        mixers = [
+            (self.attention_norm, self.attention, self.attention_dropout, 1.0),
+            (self.convolution_norm, self.convolution, self.dropout, 1.0),
+        ]
+        for norm, layer, dropout, weight in (
+            (self.first_norm, self.first_feed_forward, self.dropout, 0.5),
+            *(reversed(mixers) if self.convolution_first else mixers),
+            (self.last_norm, self.last_feed_forward, self.dropout, 0.5),
         ):
-            y = layer(x.map(norm), context=context).map(self.dropout)
+            y = layer(x.map(norm), context=context).map(dropout)
             x = x.with_values(x.values.add(y.values, alpha=weight))
         return x.map(self.norm)
 
@@ -94,8 +101,8 @@ class ConformerEncoder(Stack):
         layer_drop: The probability of skipping each block in training.
         attention: Builds each block's attention. It is given those of ``dim``, ``num_heads``,
             ``dropout`` and ``positions`` that it takes.
-        convolution: Likewise, with ``dim``, ``kernel_size`` and ``activation``. For BatchNorm pass
-            ``functools.partial(harken.ConformerConvolution, norm="batch")``.
+        convolution: Likewise, with ``dim``, ``dropout``, ``kernel_size`` and ``activation``. For
+            BatchNorm pass ``functools.partial(harken.ConformerConvolution, norm="batch")``.
 
     >>> encoder = ConformerEncoder(dim=8, num_layers=2, num_heads=2)
     >>> encoder(torch.randn(2, 5, 8), [5, 3], window=harken.Window.causal()).shape
@@ -122,8 +129,11 @@ class ConformerEncoder(Stack):
         absolute, inner = split_positions(
             positions, dim=dim, num_layers=num_layers, num_heads=num_heads, max_length=max_length
         )
-        attention_sizes = {"num_heads": num_heads, "dropout": dropout, "positions": inner}
-        convolution_sizes = {"kernel_size": kernel_size, "activation": activation}
+        bind = partial(builder, given=self.arguments, dim=dim, dropout=dropout)
+        attention = bind("attention", attention, num_heads=num_heads, positions=inner)
+        convolution = bind(
+            "convolution", convolution, kernel_size=kernel_size, activation=activation
+        )
 
         def feed_forward() -> FeedForward:
             return FeedForward(dim=dim, ffn_dim=ffn_dim, activation=activation, dropout=dropout)
@@ -132,12 +142,11 @@ class ConformerEncoder(Stack):
             ConformerBlock(
                 dim=dim,
                 first_feed_forward=feed_forward(),
-                attention=build("attention", attention, dim=dim, **attention_sizes),
-                convolution=build("convolution", convolution, dim=dim, **convolution_sizes),
+                attention=attention(),
+                convolution=convolution(),
                 last_feed_forward=feed_forward(),
                 dropout=dropout,
             )
             for _ in range(num_layers)
         )
         super().__init__(blocks, positions=absolute, window=window, layer_drop=layer_drop)
-        self.dim = dim

@@ -8,8 +8,9 @@ from torch import nn
 
 from harken.core.checks import check_instance, check_probabilities
 from harken.core.context import Context, check_window
-from harken.core.module import Module, SequenceModule
+from harken.core.module import CrossModule, Module, ResizingModule, SequenceModule
 from harken.core.packed import Packed
+from harken.core.parts import apply, check_part, input_dim
 from harken.core.window import Window
 from harken.layers.positions import Positions
 
@@ -38,10 +39,19 @@ class StackBase(Module):
         self.positions = positions
         self.blocks = nn.ModuleList(blocks)
         for block in self.blocks:
-            check_instance("each of blocks", block, Module, "a harken.SequenceModule")
+            check_part("each of blocks", block)
+            if any(isinstance(part, ResizingModule) for part in block.modules()):
+                raise TypeError(
+                    f"blocks must keep the lengths, which {type(block).__name__} may change. "
+                    "Make it a model's front end, or call it from a ResizingModule"
+                )
         self.norm = norm
         self.window, self.layer_drop = check_window(window), layer_drop
-        self.input_dim = getattr(self.blocks[0], "input_dim", None) if self.blocks else None
+        self.input_dim = input_dim(self.blocks[0]) if self.blocks else None
+        self.dim = (
+            getattr(self.blocks[-1], "dim", input_dim(self.blocks[-1])) if self.blocks else None
+        )
+        self.memory_dim = getattr(self.blocks[0], "memory_dim", None) if self.blocks else None
         # They may have come from a generator, and are at hand as self.blocks.
         self.arguments.pop("blocks", None)
 
@@ -51,7 +61,7 @@ class StackBase(Module):
         for recording in context.recordings:
             recording.add_hidden(self, "input", x)
         for index, (block, dropped) in enumerate(zip(self.blocks, self._draw(), strict=True)):
-            x = _skip(block, x, inputs) if dropped else block(x, context=context, **inputs)
+            x = _skip(block, x, inputs) if dropped else apply(block, x, context, **inputs)
             for recording in context.recordings:
                 recording.add_hidden(self, f"blocks.{index}", x)
                 if dropped:
@@ -68,7 +78,7 @@ class Stack(StackBase, SequenceModule):
     """Run blocks one after another.
 
     Args:
-        blocks: Any modules that are called like a `SequenceModule`.
+        blocks: `SequenceModule`s, or layers that treat each frame alone.
         positions: An absolute scheme, added to the input once.
         norm: Applied to the last block's output.
         window: What each frame sees, unless a call says otherwise.
@@ -83,6 +93,18 @@ class Stack(StackBase, SequenceModule):
         return self._run(x, context)
 
 
+class CrossStack(StackBase, CrossModule):
+    """A `Stack` of `CrossModule`s, which all read the same memory.
+
+    >>> stack = CrossStack([harken.MultiHeadAttention(dim=8, num_heads=2) for _ in range(2)])
+    >>> stack(torch.randn(2, 5, 8), [5, 3], memory=torch.randn(2, 9, 8)).shape
+    torch.Size([2, 5, 8])
+    """
+
+    def compute(self, x: Packed, memory: Packed, context: Context) -> Packed:
+        return self._run(x, context, memory=memory)
+
+
 def _skip(block: nn.Module, x: Packed, inputs: dict[str, Any]) -> Packed:
     """Pass a block by. With many processes it runs on no frames, so that all stay in step."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -92,4 +114,4 @@ def _skip(block: nn.Module, x: Packed, inputs: dict[str, Any]) -> Packed:
         return Packed(full.values[:0], full.layout.resized(lambda length: length * 0))
 
     empty = {name: emptied(value) for name, value in inputs.items()}
-    return x + block(emptied(x), context=Context(recordings=()), **empty).values.sum()
+    return x + apply(block, emptied(x), Context(recordings=()), **empty).values.sum()

@@ -1,12 +1,12 @@
 """The Transformer encoder (Vaswani et al., 2017)."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from harken.blocks.parts import Factory, Norm, build, split_positions
+from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positions
 from harken.blocks.stack import Stack
-from harken.core.checks import check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
@@ -18,12 +18,18 @@ from harken.layers.positions import PositionsName
 
 
 def residual(
-    x: Packed, layer: nn.Module, norm: nn.Module, dropout: nn.Module, norm_first: bool, **call: Any
+    x: Packed,
+    layer: nn.Module,
+    norm: nn.Module,
+    dropout: nn.Module,
+    norm_first: bool,
+    context: Context,
+    **inputs: Any,
 ) -> Packed:
     """Add a layer's output to its input, with a norm before the layer or after the sum."""
-    if norm_first:
-        return x + layer(x.map(norm), **call).map(dropout)
-    return (x + layer(x, **call).map(dropout)).map(norm)
+    y = layer(x.map(norm) if norm_first else x, context=context, **inputs).values
+    y = x.values + (dropout(y) if dropout.training else y)
+    return Packed(y if norm_first else norm(y), x.layout)
 
 
 class TransformerBlock(SequenceModule):
@@ -57,7 +63,7 @@ class TransformerBlock(SequenceModule):
         norm: Norm = nn.LayerNorm,
     ) -> None:
         super().__init__()
-        check_counts(dim=dim)
+        check_norm(norm, dim, norm_first)
         self.input_dim, self.norm_first = dim, norm_first
         self.attention_norm = norm(dim)
         self.attention = attention
@@ -66,12 +72,9 @@ class TransformerBlock(SequenceModule):
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        for layer, norm in (
-            (self.attention, self.attention_norm),
-            (self.feed_forward, self.feed_forward_norm),
-        ):
-            x = residual(x, layer, norm, self.dropout, self.norm_first, context=context)
-        return x
+        style = self.dropout, self.norm_first, context
+        x = residual(x, self.attention, self.attention_norm, *style)
+        return residual(x, self.feed_forward, self.feed_forward_norm, *style)
 
 
 class TransformerEncoder(Stack):
@@ -121,24 +124,21 @@ class TransformerEncoder(Stack):
         absolute, inner = split_positions(
             positions, dim=dim, num_layers=num_layers, num_heads=num_heads, max_length=max_length
         )
-        shared = {"dim": dim, "dropout": dropout}
-        blocks = (
+        bind = partial(builder, given=self.arguments, dim=dim, dropout=dropout)
+        attention = bind("attention", attention, num_heads=num_heads, positions=inner)
+        feed_forward = bind("feed_forward", feed_forward, ffn_dim=ffn_dim, activation=activation)
+        blocks = [
             TransformerBlock(
                 dim=dim,
-                attention=build(
-                    "attention", attention, num_heads=num_heads, positions=inner, **shared
-                ),
-                feed_forward=build(
-                    "feed_forward", feed_forward, ffn_dim=ffn_dim, activation=activation, **shared
-                ),
+                attention=attention(),
+                feed_forward=feed_forward(),
                 dropout=dropout,
                 norm_first=norm_first,
                 norm=norm,
             )
             for _ in range(num_layers)
-        )
+        ]
         final = norm(dim) if norm_first else None
         super().__init__(
             blocks, positions=absolute, norm=final, window=window, layer_drop=layer_drop
         )
-        self.dim = dim

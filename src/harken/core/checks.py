@@ -62,7 +62,7 @@ def check_instance(name: str, value: object, kind: type, example: str) -> None:
         )
 
 
-def lengths_tensor(name: str, lengths: Lengths, batch_size: int) -> Tensor:
+def lengths_tensor(name: str, lengths: Lengths, batch_size: int | None) -> Tensor:
     """Return ``lengths`` as integers, one per item, without reading their values."""
     if not isinstance(lengths, Tensor):
         try:
@@ -83,9 +83,9 @@ def lengths_tensor(name: str, lengths: Lengths, batch_size: int) -> Tensor:
             f"{name} must count frames, got floats {reprlib.repr(lengths.tolist())}. "
             f"For relative lengths pass ({name} * x.shape[1]).round().long()"
         )
-    if lengths.dim() != 1 or lengths.shape[0] != batch_size:
+    if lengths.dim() != 1 or (batch_size is not None and lengths.shape[0] != batch_size):
         raise ValueError(
-            f"{name} must hold one count for each of the {batch_size} items, "
+            f"{name} must hold one count for each of the {batch_size or 'given'} items, "
             f"got shape {list(lengths.shape)}. Inputs are batch-first: [batch, time, ...]"
         )
     return lengths

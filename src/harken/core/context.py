@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from harken.core.cache import Cache
 from harken.core.checks import check_bias, check_instance, check_mask
+from harken.core.errors import Unsupported
 from harken.core.history import History
 from harken.core.layout import Layout
 from harken.core.packed import Packed
@@ -44,7 +48,8 @@ class Visibility(NamedTuple):
                 raise ValueError(
                     f"{prefix}{name} must be [{grid}], [{batch}, {grid}] or [{batch}, "
                     f"{num_heads or 'heads'}, {grid}], where any axis may be 1, "
-                    f"got {list(pairs.shape)}. Padding needs no mask: pass lengths"
+                    f"got {list(pairs.shape)}. For [heads, queries, keys] add an axis in "
+                    "front; for padding pass lengths"
                 )
 
 
@@ -53,6 +58,8 @@ def _fits(pairs: Tensor, queries: Layout, keys: Layout, num_heads: int | None) -
         return False
     if pairs.dim() == 4 and num_heads is not None and pairs.shape[1] not in (1, num_heads):
         return False
+    if torch.compiler.is_exporting():  # Comparing sizes would fix them in the graph.
+        return True
     return (pairs.dim() == 2 or pairs.shape[0] in (1, queries.batch_size)) and all(
         size in (layout.width, layout.longest, 1)
         for size, layout in zip(pairs.shape[-2:], (queries, keys), strict=True)
@@ -75,7 +82,9 @@ class Context:
     Attributes:
         visibility: What frames see of each other.
         memory_visibility: What they see of the memory, in cross-attention.
+        memory_values: What cross-attention takes its values from, if not the memory.
         history: The stream's step, or None offline.
+        cache: The search's step, or None outside a search.
     """
 
     def __init__(
@@ -83,12 +92,16 @@ class Context:
         *,
         visibility: Visibility | None = None,
         memory_visibility: Visibility | None = None,
+        memory_values: Packed | None = None,
         history: History | None = None,
+        cache: Cache | None = None,
         recordings: tuple[Recording, ...] | None = None,
     ) -> None:
         self.visibility = Visibility() if visibility is None else visibility
         self.memory_visibility = Visibility() if memory_visibility is None else memory_visibility
+        self.memory_values = memory_values
         self.history = history
+        self.cache = cache
         self.recordings = active_recordings() if recordings is None else recordings
 
     def replace(self, **changes: Any) -> Context:
@@ -96,7 +109,9 @@ class Context:
         fields: dict[str, Any] = {
             "visibility": self.visibility,
             "memory_visibility": self.memory_visibility,
+            "memory_values": self.memory_values,
             "history": self.history,
+            "cache": self.cache,
             "recordings": self.recordings,
         }
         return Context(**(fields | changes))
@@ -106,11 +121,34 @@ class Context:
         """What each frame may see."""
         return FULL if self.visibility.window is None else self.visibility.window
 
+    def observer(self, layer: nn.Module) -> Callable[[Tensor], None] | None:
+        """Where ``layer`` should send its attention weights, if anyone records them."""
+        recordings = [r for r in self.recordings if r.wants_attention(layer)]
+        if not recordings:
+            return None
+
+        def observe(weights: Tensor) -> None:
+            for recording in recordings:
+                recording.add_attention(layer, weights)
+
+        return observe
+
+    def require_whole_items(self, layer: str, *, masks: bool = False) -> None:
+        """Refuse what would hide frames from a layer that reads each item whole."""
+        if self.history is not None or self.cache is not None:
+            raise Unsupported(f"{layer} reads each item whole, so it cannot stream")
+        if not self.window.is_full:
+            raise Unsupported(f"{layer} reads each item whole, so it takes no window")
+        if masks and (self.visibility.mask is not None or self.visibility.bias is not None):
+            raise Unsupported(f"{layer} takes no mask or bias. For padding pass lengths")
+
     def with_history(self, owner: nn.Module, x: Packed, frames: int | None) -> Packed:
         """Return ``x`` behind up to ``frames`` earlier frames of each item; None is all.
 
         Offline there are none. Undo it on the result with `without_history`.
         """
+        if self.cache is not None:
+            raise Unsupported(f"{type(owner).__name__} needs the whole prefix at each step")
         return x if self.history is None else self.history.extend(owner, x, frames)
 
     def without_history(self, y: Packed, new: Layout) -> Packed:

@@ -107,11 +107,28 @@ class Layout:
         check_sizes(name, counts, width)
         return cls.from_sizes(counts, x.device, width)
 
+    @classmethod
+    def of_step(cls, items: int, beams: int, time: int, device: torch.device) -> Layout:
+        """Lay out one step of a search: an item's rows are its hypotheses, all at ``time``."""
+        rows = torch.arange(items * beams, device=device)
+        return cls(
+            rows.new_full((items,), beams),
+            total=items * beams,
+            width=beams,
+            longest=beams,
+            uniform=True,
+            cells=(rows // beams, torch.zeros_like(rows)),
+            starts=rows.new_full((items,), time),
+            streaming=True,
+        )
+
     def resized(self, resize: Callable[[Any], Any]) -> Layout:
         """Map every length through ``resize``, which must take an integer or a tensor."""
         width = resize(self.width)
         if is_compiling():
-            layout = Layout.from_lengths(resize(self.lengths), width)
+            # PyTorch would refuse inputs so short that the grid has one column, so it gets more.
+            layout = Layout.from_lengths(resize(self.lengths), width + 2)
+            layout.width = _unguarded(width) if torch.compiler.is_exporting() else width
         else:
             layout = Layout.from_sizes([resize(n) for n in self.sizes], self.device, width)
         layout.starts = None if self.starts is None else resize(self.starts)
@@ -233,3 +250,10 @@ class Layout:
 
     def _grid_rows(self, width: int) -> Tensor:
         return self.cached(("grid", width), lambda: self.items * width + self.positions)
+
+
+def _unguarded(size: int) -> int:
+    """The same size, as data, about which an exported graph assumes nothing."""
+    size = torch.full((), size, dtype=torch.long).item()  # type: ignore[assignment]
+    torch._check(size >= 0)
+    return size

@@ -78,6 +78,17 @@ class Module(nn.Module):
             context = context.replace(visibility=context.visibility.updated(window, mask, bias))
         return as_packed(x, lengths), context
 
+    def _leave(self, y: Packed, frames: Packed, x: Tensor | Packed) -> Tensor | Packed:
+        if not isinstance(y, Packed):
+            raise TypeError(
+                f"{type(self).__name__}.compute must return Packed, got {describe(y)}. "
+                "Use x.map(...) or x.with_values(...)"
+            )
+        same = y.layout is frames.layout or is_compiling() or y.layout.sizes == frames.layout.sizes
+        if not same:
+            raise TypeError(f"{type(self).__name__} changes lengths: make it a ResizingModule")
+        return y if isinstance(x, Packed) else y.padded(x.shape[1])
+
     def _check_frames(self, name: str, x: object, dim: int | None) -> None:
         packed = isinstance(x, Packed)
         values = x.values if isinstance(x, Packed) else x
@@ -154,8 +165,7 @@ class SequenceModule(Module):
         frames, context = self._enter(x, lengths, window, mask, bias, context)
         if mask is not None or bias is not None:
             context.visibility.check_shapes(frames.layout, frames.layout)
-        y = self.compute(frames, context)
-        return y if isinstance(x, Packed) else y.padded(x.shape[1])
+        return self._leave(self.compute(frames, context), frames, x)
 
     if TYPE_CHECKING:
 
@@ -205,12 +215,13 @@ class CrossModule(Module):
 
     Attributes:
         memory_dim: The features per frame of the memory, if calls should check them.
-        single_attention: Whether the module is one attention. It then attends to ``x`` itself
-            without a memory, and with one, a call's window, mask and bias apply to the memory.
+        single_attention: Whether a call's window, mask and bias apply to the memory, if given.
+        attends_to_itself: Whether a call may leave the memory out.
     """
 
     memory_dim: int | None = None
     single_attention: ClassVar[bool] = False
+    attends_to_itself: ClassVar[bool] = False
 
     def compute(self, x: Packed, memory: Any, context: Context) -> Packed:
         """Do the work on real frames. ``memory`` is `Packed`, or None for self-attention."""
@@ -223,6 +234,7 @@ class CrossModule(Module):
         *,
         memory: Tensor | Packed | None = None,
         memory_lengths: Lengths | None = None,
+        memory_values: Tensor | Packed | None = None,
         window: Window | None = None,
         mask: Tensor | None = None,
         bias: Tensor | None = None,
@@ -230,12 +242,17 @@ class CrossModule(Module):
         memory_bias: Tensor | None = None,
         context: Context | None = None,
     ) -> Tensor | Packed:
-        """As `SequenceModule.forward`, with a memory and its own lengths, mask and bias."""
+        """As `SequenceModule.forward`, with a memory and its own lengths, mask and bias.
+
+        ``memory_values``, with the memory's lengths, is a separate input for attention's values.
+        """
         if memory is None:
-            if not self.single_attention:
+            if not self.attends_to_itself:
                 raise TypeError(f"{type(self).__name__} needs memory=, the sequence to attend to")
-            if memory_lengths is not None or memory_mask is not None or memory_bias is not None:
-                raise TypeError("memory_lengths, memory_mask and memory_bias need memory= too")
+            if any(
+                v is not None for v in (memory_lengths, memory_values, memory_mask, memory_bias)
+            ):
+                raise TypeError("the keywords that begin with memory_ need memory= too")
             frames, context = self._enter(x, lengths, window, mask, bias, context)
             keys, source = frames, None
         else:
@@ -246,11 +263,12 @@ class CrossModule(Module):
             frames, context = self._enter(x, lengths, window, mask, bias, context)
             source = as_packed(memory, memory_lengths, "memory", "memory_lengths")
             context = self._add_memory(frames, source, memory_mask, memory_bias, context)
+            if memory_values is not None:
+                context = context.replace(memory_values=_like(source, memory_values))
             keys = source if self.single_attention else frames
         if mask is not None or bias is not None:
             context.visibility.check_shapes(frames.layout, keys.layout)
-        y = self.compute(frames, source, context)
-        return y if isinstance(x, Packed) else y.padded(x.shape[1])
+        return self._leave(self.compute(frames, source, context), frames, x)
 
     def _add_memory(
         self, x: Packed, memory: Packed, mask: Tensor | None, bias: Tensor | None, context: Context
@@ -273,3 +291,16 @@ class CrossModule(Module):
         @overload
         def __call__(self, x: Tensor, lengths: Lengths | None = None, **options: Any) -> Tensor: ...
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def _like(memory: Packed, values: Tensor | Packed) -> Packed:
+    """Pack a separate input for the values as the memory is packed."""
+    layout = memory.layout
+    if isinstance(values, Packed):
+        if is_compiling() or values.layout.sizes == layout.sizes:
+            return Packed(values.values, layout)
+    elif isinstance(values, Tensor) and values.shape[:-1] == (layout.batch_size, layout.width):
+        return Packed(layout.unpad(values), layout)
+    raise ValueError(
+        f"memory_values must have the items and frames of memory, got {describe(values)}"
+    )

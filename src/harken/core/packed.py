@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
 from harken.core.checks import Lengths, check_counts, describe
+from harken.core.errors import Unsupported
 from harken.core.layout import Layout
 
 
@@ -21,8 +22,8 @@ from harken.core.layout import Layout
 class Packed:
     """Sequences laid end to end: ``values`` has exactly ``sum(lengths)`` rows.
 
-    Make one with `pack`. ``+``, ``-`` and ``*`` work frame by frame, with another batch of the
-    same lengths or with anything that broadcasts against ``values``.
+    Make one with `pack`. ``+ - * /`` work frame by frame, with another batch of the same
+    lengths or with anything that broadcasts against ``values``.
 
     >>> p = pack([torch.ones(2, 4), torch.ones(3, 4)])
     >>> p
@@ -89,6 +90,9 @@ class Packed:
     def __mul__(self, other: Packed | Tensor | float) -> Packed:
         return self._combine(operator.mul, other)
 
+    def __truediv__(self, other: Packed | Tensor | float) -> Packed:
+        return self._combine(operator.truediv, other)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -108,7 +112,7 @@ class Packed:
 
     def _refuse_stream(self, method: str) -> None:
         if self.layout.streaming:
-            raise RuntimeError(
+            raise Unsupported(
                 f"{method}() cannot stream: it would show only this step's frames. Mix frames "
                 "with harken's layers, or get the earlier ones from context.with_history"
             )

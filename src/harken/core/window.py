@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from harken.core.checks import check_counts
+from harken.core.errors import Unsupported
 
 Time = TypeVar("Time", int, Tensor)
 
@@ -65,7 +66,7 @@ class Window:
     def check_streams(self, layer: str) -> None:
         """Require a window under which ``layer`` can finish a chunk as soon as it has it."""
         if self.right != 0:
-            raise ValueError(
+            raise Unsupported(
                 f"{layer} cannot stream with {self}, which looks past the present chunk. "
                 "Use Window.causal() or Window.chunked(size)"
             )
@@ -91,3 +92,4 @@ class Window:
 
 
 FULL = Window()
+CAUSAL = Window.causal()

@@ -1,12 +1,16 @@
 """Multi-head attention."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from harken import ops
+from harken.core.cache import Cache, CachedKeys
 from harken.core.checks import check_choice, check_counts, check_heads, check_probabilities
 from harken.core.context import Context, check_window
+from harken.core.errors import Unsupported
 from harken.core.module import CrossModule
 from harken.core.packed import Packed
 from harken.core.window import Window
@@ -19,9 +23,6 @@ _PROJECTIONS = ("query", "key", "value", "output")
 class MultiHeadAttention(CrossModule):
     """Attention within ``x``, or from ``x`` to a memory (Vaswani et al., 2017).
 
-    Positions count from the first query and the first key. Under a window, a memory is taken as
-    cached keys instead: the queries are its last frames.
-
     Args:
         dim: Features per frame.
         num_heads: How many heads.
@@ -31,9 +32,15 @@ class MultiHeadAttention(CrossModule):
         max_length: The limit of learned positions; by default 2,048.
         window: What each frame sees, unless a call says otherwise.
         memory_dim: Features per frame of the memory; by default ``dim``.
-        head_dim: The width of a head; by default ``dim // num_heads``.
+        memory_values_dim: Those of a call's ``memory_values``; by default ``memory_dim``.
+        head_dim: The width of a head's queries and keys; by default ``dim // num_heads``.
+        value_head_dim: The width of its values; by default ``head_dim``.
         scale: Multiplies the scores; by default ``head_dim ** -0.5``.
         bias: Whether the projections have biases, or the names of those that do.
+        learned_key: Add a learned key and value, which every query sees.
+        zero_key: Add a key and value of zeros, which every query sees.
+        align: Whether the queries ``"start"`` or ``"end"`` together with a memory. Under a window
+            they always end with it, as with cached keys.
 
     >>> attention = MultiHeadAttention(dim=8, num_heads=2, positions="rotary")
     >>> x, memory = torch.randn(2, 5, 8), torch.randn(2, 9, 8)
@@ -43,7 +50,7 @@ class MultiHeadAttention(CrossModule):
     torch.Size([2, 5, 8])
     """
 
-    single_attention = True
+    single_attention = attends_to_itself = True
 
     def __init__(
         self,
@@ -55,47 +62,65 @@ class MultiHeadAttention(CrossModule):
         max_length: int | None = None,
         window: Window | None = None,
         memory_dim: int | None = None,
+        memory_values_dim: int | None = None,
         head_dim: int | None = None,
+        value_head_dim: int | None = None,
         scale: float | None = None,
         bias: bool | Collection[str] = True,
+        learned_key: bool = False,
+        zero_key: bool = False,
+        align: Literal["start", "end"] = "start",
     ) -> None:
         super().__init__()
         if head_dim is None:
             check_heads(num_heads, dim=dim)
             head_dim = dim // num_heads
         memory_dim = dim if memory_dim is None else memory_dim
-        check_counts(dim=dim, num_heads=num_heads, head_dim=head_dim, memory_dim=memory_dim)
+        values_dim = memory_dim if memory_values_dim is None else memory_values_dim
+        value_head_dim = head_dim if value_head_dim is None else value_head_dim
+        check_counts(dim=dim, num_heads=num_heads, head_dim=head_dim, value_head_dim=value_head_dim)
+        check_counts(memory_dim=memory_dim, memory_values_dim=values_dim)
         check_probabilities(dropout=dropout)
+        check_choice("align", align, ("start", "end"))
+        if not isinstance(bias, bool | tuple | list | set):
+            raise TypeError(f"bias must be True, False or names such as ('output',), got {bias!r}")
+        if scale is not None and not isinstance(scale, int | float):
+            raise TypeError(f"scale must be a number, got {scale!r}")
         biased = (_PROJECTIONS if bias else ()) if isinstance(bias, bool) else bias
         for name in biased:
             check_choice("each name in bias", name, _PROJECTIONS)
-        self.input_dim, self.memory_dim, self.window = dim, memory_dim, check_window(window)
-        self.num_heads, self.dropout = num_heads, dropout
-        self.scale = head_dim**-0.5 if scale is None else scale
-        inner_dim = num_heads * head_dim
-        self.query = Linear(dim, inner_dim, "query" in biased)
-        self.key = Linear(memory_dim, inner_dim, "key" in biased)
-        self.value = Linear(memory_dim, inner_dim, "value" in biased)
-        self.output = Linear(inner_dim, dim, "output" in biased)
-        for name in biased:
-            nn.init.zeros_(getattr(self, name).bias)
         if positions == "learned" and memory_dim != dim:
             raise ValueError("positions='learned' shares one table, so memory_dim must equal dim")
+        self.input_dim, self.memory_dim, self.memory_values_dim = dim, memory_dim, values_dim
+        self.num_heads, self.dropout, self.window = num_heads, dropout, check_window(window)
+        self.zero_key, self.align = zero_key, align
+        self.scale = head_dim**-0.5 if scale is None else scale
+        self.query = Linear(dim, num_heads * head_dim, "query" in biased)
+        self.key = Linear(memory_dim, num_heads * head_dim, "key" in biased)
+        self.value = Linear(values_dim, num_heads * value_head_dim, "value" in biased)
+        self.output = Linear(num_heads * value_head_dim, dim, "output" in biased)
+        for name in biased:
+            nn.init.zeros_(getattr(self, name).bias)
+        self.learned_key, self.learned_value = (
+            nn.Parameter(0.02 * torch.randn(1, num_heads, width)) if learned_key else None
+            for width in (head_dim, value_head_dim)
+        )
         self.positions = make_positions(
             positions, dim=dim, num_heads=num_heads, head_dim=head_dim, max_length=max_length
         )
 
     def compute(self, x: Packed, memory: Packed | None, context: Context) -> Packed:
-        window = context.window
-        align_end = memory is None or not window.is_full
-        if memory is None:
-            keys, values = self._own_keys_and_values(x, context)
-            queries = self._heads(x, self.query, self.positions)
-        else:
-            keys = self._heads(memory, self.key, self.positions)
-            values = self._heads(memory, self.value, None)
-            layout = x.layout.starting_at(memory.lengths - x.lengths) if align_end else x.layout
-            queries = self._heads(Packed(x.values, layout), self.query, self.positions)
+        if context.cache is not None:
+            return self._step(x, memory, context, context.cache)
+        window, layout = context.window, x.layout
+        align_end = memory is None or self.align == "end" or not window.is_full
+        if memory is not None and align_end:
+            x = Packed(x.values, layout.starting_at(memory.lengths - x.lengths))
+        queries = self._heads("query", x, memory is not None)
+        keys, values = self._keys_and_values(x, memory, context)
+        if memory is None and context.history is not None:
+            window.check_streams("attention")
+            keys, values = (context.with_history(self, t, window.left) for t in (keys, values))
         relative = None
         if self.positions is not None:
             past, future = (keys, queries) if align_end else (queries, keys)
@@ -105,36 +130,70 @@ class MultiHeadAttention(CrossModule):
         _, mask, bias = context.visibility
         if mask is not None or bias is not None:
             context.visibility.check_shapes(queries.layout, keys.layout, num_heads=self.num_heads)
-        dropout = self.dropout if self.training else 0.0
+        dropout, observe = self.dropout if self.training else 0.0, context.observer(self)
+        extra = self._extra(keys.values, values.values)
         task = ops.Task(
-            self.scale, window, align_end, relative, dropout, mask, bias, self._observer(context)
+            self.scale, window, align_end, relative, dropout, mask, bias, observe, extra
         )
-        y = ops.attend(queries, keys, values, task)
-        return Packed(self.output(y.values.flatten(1)), x.layout)
+        return Packed(
+            self.output(ops.attend(queries, keys, values, task).values.flatten(1)), layout
+        )
 
-    def _own_keys_and_values(self, x: Packed, context: Context) -> tuple[Packed, Packed]:
-        if self.memory_dim != self.input_dim:
-            raise TypeError(f"this attention has memory_dim={self.memory_dim}, so it needs memory=")
-        keys, values = self._heads(x, self.key, self.positions), self._heads(x, self.value, None)
-        if context.history is None:
-            return keys, values
-        context.window.check_streams("attention")
-        frames = context.window.left
-        return context.with_history(self, keys, frames), context.with_history(self, values, frames)
+    def _step(self, x: Packed, memory: Packed | None, context: Context, cache: Cache) -> Packed:
+        """`compute` for one step of a search, where an item's rows are its hypotheses."""
+        window, cross, positions = context.window, memory is not None, self.positions
+        if cross:
+            final = window.is_full and (self.align == "start" or positions is None)
+        else:
+            final = window.right == 0 and window.chunk == 1
+        if not final or self.zero_key or self.learned_key is not None:
+            raise Unsupported("this attention needs the whole prefix at each step")
+        queries, relative = self._heads("query", x, cross), None
+        if cross:
+            kept: Any = cache.once(
+                self, lambda: ops.cache_keys(*self._keys_and_values(x, memory, context))
+            )
+            cached = CachedKeys(*kept)
+        else:
+            cached = cache.append(self, *self._keys_and_values(x, None, context), window.left)
+        if positions is not None:
+            future = cached.keys.shape[2] if cross else 0
+            queries, relative = positions.on_scores(queries, cache.time, future)
+        beams = queries.values.unflatten(0, (-1, cache.beams))
+        y = ops.attend_cached(beams, cached, self.scale, relative, cache.time)
+        return Packed(self.output(y.reshape(x.values.shape[0], -1)), x.layout)
 
-    def _heads(self, x: Packed, project: nn.Module, positions: Positions | None) -> Packed:
+    def _keys_and_values(
+        self, x: Packed, memory: Packed | None, context: Context
+    ) -> tuple[Packed, Packed]:
+        cross = memory is not None
+        keys = values = x if memory is None else memory
+        if cross and context.memory_values is not None:
+            values = context.memory_values
+        widths = keys.values.shape[1], values.values.shape[1]
+        if widths != (self.memory_dim, self.memory_values_dim):
+            raise ValueError(
+                f"this attention needs memory= of {self.memory_dim} features and values of "
+                f"{self.memory_values_dim}, got {widths}. Separate values go in memory_values="
+            )
+        return self._heads("key", keys, cross), self._heads("value", values, cross)
+
+    def _heads(self, role: str, x: Packed, cross: bool) -> Packed:
+        positions = None if role == "value" else self.positions
         if positions is not None:
             x = positions.before_projection(x)
-        x = Packed(project(x.values).unflatten(1, (self.num_heads, -1)), x.layout)
+        y = self._project(role, x.values, cross)
+        x = Packed(y.view(y.shape[0], self.num_heads, y.shape[1] // self.num_heads), x.layout)
         return x if positions is None else positions.on_heads(x)
 
-    def _observer(self, context: Context) -> Callable[[Tensor], None] | None:
-        recordings = [r for r in context.recordings if r.wants_attention(self)]
-        if not recordings:
+    def _project(self, role: str, frames: Tensor, cross: bool) -> Tensor:
+        return getattr(self, role)(frames)
+
+    def _extra(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor] | None:
+        def extra(learned: Tensor | None, like: Tensor) -> Tensor:
+            zeros = like.new_zeros(int(self.zero_key), *like.shape[1:])
+            return zeros if learned is None else torch.cat([learned.to(like.dtype), zeros])
+
+        if self.learned_key is None and not self.zero_key:
             return None
-
-        def observe(weights: Tensor) -> None:
-            for recording in recordings:
-                recording.add_attention(self, weights)
-
-        return observe
+        return extra(self.learned_key, keys), extra(self.learned_value, values)

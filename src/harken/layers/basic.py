@@ -57,7 +57,7 @@ def project_and_activate(x: Tensor, project: nn.Module, activation: nn.Module) -
     It is a model's largest tensor, and a second one costs more in page faults than to compute.
     """
     y = project(x)
-    in_place = _IN_PLACE.get(type(activation))
+    in_place = _IN_PLACE.get(type(activation)) if isinstance(project, Linear) else None
     if in_place is None or y.requires_grad or has_hooks(project) or has_hooks(activation):
         return activation(y)
     return in_place(y)

@@ -1,6 +1,6 @@
 """Convolutions over time that keep the number of frames."""
 
-import math
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -12,51 +12,104 @@ from harken.core.checks import check_choice, check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
+from harken.core.parts import apply
 from harken.layers.basic import Activation, Linear, make_activation
-from harken.layers.norms import BatchNorm
+from harken.layers.norms import BatchNorm, ItemNorm
 
-ConvolutionNorm = Literal["layer", "batch"]
+ConvolutionNorm = Literal["layer", "batch", "item"]
+Padding = Literal["zeros", "reflect"]
 
-_NORMS = {"layer": nn.LayerNorm, "batch": BatchNorm}
+_NORMS: dict[str, Callable[[int], nn.Module]] = {
+    "layer": nn.LayerNorm,
+    "batch": BatchNorm,
+    "item": lambda dim: ItemNorm(dim=dim),
+}
 
 
-class DepthwiseConvolution(SequenceModule):
-    """Convolve each channel over time. Taps past the window's right edge read zeros.
+class Convolution(SequenceModule):
+    """Convolve over time. Taps past the window's right edge read zeros.
 
     Args:
         dim: Channels per frame.
         kernel_size: How many taps; odd, unless ``causal``.
+        output_dim: Channels per output frame; by default ``dim``.
+        groups: As for `torch.nn.Conv1d`.
         causal: Put every tap on the present and the past, instead of centring them.
+        padding: What lies beyond an item: ``"zeros"``, or with ``"reflect"`` its reflection. That
+            would show the future, so under a window with a right edge it is zeros too.
         bias: Whether to add a bias.
+
+    >>> Convolution(dim=8, output_dim=4, kernel_size=3)(torch.randn(2, 5, 8), [5, 1]).shape
+    torch.Size([2, 5, 4])
+    """
+
+    def __init__(
+        self,
+        *,
+        dim: int,
+        kernel_size: int,
+        output_dim: int | None = None,
+        groups: int = 1,
+        causal: bool = False,
+        padding: Padding = "zeros",
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        output_dim = dim if output_dim is None else output_dim
+        check_counts(dim=dim, kernel_size=kernel_size, output_dim=output_dim, groups=groups)
+        check_choice("padding", padding, ("zeros",) if causal else ("zeros", "reflect"))
+        if dim % groups or output_dim % groups:
+            raise ValueError(f"groups={groups} must divide dim={dim} and output_dim={output_dim}")
+        if kernel_size % 2 == 0 and not causal:
+            raise ValueError(
+                f"kernel_size must be odd to have a centre, got {kernel_size}. "
+                f"Use {kernel_size + 1}, or a causal convolution"
+            )
+        self.input_dim, self.groups, self.padding = dim, groups, padding
+        self.dim = output_dim
+        self.past = kernel_size - 1 if causal else kernel_size // 2
+        self.future = kernel_size - 1 - self.past
+        weight = torch.empty(output_dim, dim // groups, kernel_size)
+        bound = weight.shape[1:].numel() ** -0.5
+        self.weight = nn.Parameter(weight.uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(output_dim).uniform_(-bound, bound)) if bias else None
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        window = context.window
+        if context.history is not None and self.future:
+            window.check_streams("a centred convolution")
+        # Whole chunks of history keep the chunks' edges where they are offline.
+        y = ops.convolve(
+            context.with_history(self, x, window.chunk_start(self.past + window.chunk - 1)),
+            self.weight,
+            self.bias,
+            past=self.past,
+            groups=self.groups,
+            window=window,
+            reflect=self.padding == "reflect",
+        )
+        return context.without_history(y, x.layout)
+
+
+class DepthwiseConvolution(Convolution):
+    """A `Convolution` of each channel alone.
 
     >>> DepthwiseConvolution(dim=8, kernel_size=31)(torch.randn(2, 5, 8), [5, 1]).shape
     torch.Size([2, 5, 8])
     """
 
     def __init__(
-        self, *, dim: int, kernel_size: int, causal: bool = False, bias: bool = True
+        self,
+        *,
+        dim: int,
+        kernel_size: int,
+        causal: bool = False,
+        padding: Padding = "zeros",
+        bias: bool = True,
     ) -> None:
-        super().__init__()
-        check_counts(dim=dim, kernel_size=kernel_size)
-        if kernel_size % 2 == 0 and not causal:
-            raise ValueError(
-                f"kernel_size must be odd to have a centre, got {kernel_size}. "
-                f"Use {kernel_size + 1}, or a causal convolution"
-            )
-        self.input_dim, self.causal = dim, causal
-        self.past = kernel_size - 1 if causal else kernel_size // 2
-        bound = 1 / math.sqrt(kernel_size)
-        self.weight = nn.Parameter(torch.empty(dim, 1, kernel_size).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(dim).uniform_(-bound, bound)) if bias else None
-
-    def compute(self, x: Packed, context: Context) -> Packed:
-        window = context.window
-        if context.history is not None and self.past < self.weight.shape[2] - 1:
-            window.check_streams("a centred convolution")
-        # Whole chunks of history keep the chunks' edges where they are offline.
-        frames = context.with_history(self, x, window.chunk_start(self.past + window.chunk - 1))
-        y = ops.depthwise_convolve(frames, self.weight, self.bias, past=self.past, window=window)
-        return context.without_history(y, x.layout)
+        super().__init__(
+            dim=dim, kernel_size=kernel_size, groups=dim, causal=causal, padding=padding, bias=bias
+        )
 
 
 class ConformerConvolution(SequenceModule):
@@ -66,7 +119,8 @@ class ConformerConvolution(SequenceModule):
         dim: Features per frame.
         kernel_size: The taps of the depthwise convolution.
         causal: Put every tap on the present and the past.
-        norm: ``"layer"``, or the paper's ``"batch"``, which couples items in training.
+        norm: ``"layer"``; the paper's ``"batch"``, which couples items in training; or ``"item"``,
+            an `ItemNorm`.
         activation: Follows the norm.
         bias: Whether the convolutions have biases.
 
@@ -98,4 +152,4 @@ class ConformerConvolution(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         x = self.depthwise(x.map(self.expand, F.glu), context=context)
-        return x.map(self.norm, self.activation, self.project)
+        return apply(self.norm, x, context).map(self.activation, self.project)

@@ -1,10 +1,14 @@
 """Feed-forward layers."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from harken.core.checks import check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.layers.basic import Activation, Dropout, Linear, make_activation, project_and_activate
+from harken.layers.convolution import Convolution, Padding
 
 
 class FeedForward(SequenceModule):
@@ -31,9 +35,7 @@ class FeedForward(SequenceModule):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        check_counts(dim=dim)
-        ffn_dim = 4 * dim if ffn_dim is None else ffn_dim
-        check_counts(ffn_dim=ffn_dim)
+        ffn_dim = _hidden_width(dim, ffn_dim)
         self.input_dim = dim
         self.expand = Linear(dim, ffn_dim, bias)
         self.activation = make_activation(activation)
@@ -43,3 +45,46 @@ class FeedForward(SequenceModule):
     def compute(self, x: Packed, context: Context) -> Packed:
         hidden = project_and_activate(x.values, self.expand, self.activation)
         return x.with_values(self.project(self.dropout(hidden)))
+
+
+class ConvolutionalFeedForward(SequenceModule):
+    """A `FeedForward` with convolutions for its two projections (Ren et al., 2019).
+
+    ``kernel_sizes`` gives their taps; ``causal`` and ``padding`` are as for `Convolution`.
+
+    >>> ConvolutionalFeedForward(dim=8, kernel_sizes=(9, 1))(torch.randn(2, 5, 8), [5, 3]).shape
+    torch.Size([2, 5, 8])
+    """
+
+    def __init__(
+        self,
+        *,
+        dim: int,
+        ffn_dim: int | None = None,
+        kernel_sizes: tuple[int, int] = (3, 3),
+        activation: Activation = "relu",
+        dropout: float = 0.0,
+        causal: bool = False,
+        padding: Padding = "zeros",
+    ) -> None:
+        super().__init__()
+        ffn_dim = _hidden_width(dim, ffn_dim)
+        if not isinstance(kernel_sizes, Sequence) or len(kernel_sizes) != 2:
+            raise TypeError(f"kernel_sizes must be a pair such as (3, 3), got {kernel_sizes!r}")
+        self.input_dim = dim
+        convolution = partial(Convolution, causal=causal, padding=padding)
+        self.expand = convolution(dim=dim, output_dim=ffn_dim, kernel_size=kernel_sizes[0])
+        self.activation = make_activation(activation)
+        self.dropout = Dropout(dropout)
+        self.project = convolution(dim=ffn_dim, output_dim=dim, kernel_size=kernel_sizes[1])
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        x = self.expand(x, context=context).map(self.activation, self.dropout)
+        return self.project(x, context=context)
+
+
+def _hidden_width(dim: int, ffn_dim: int | None) -> int:
+    check_counts(dim=dim)
+    ffn_dim = 4 * dim if ffn_dim is None else ffn_dim
+    check_counts(ffn_dim=ffn_dim)
+    return ffn_dim

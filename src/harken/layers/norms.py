@@ -4,6 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from harken.core.checks import check_counts
+from harken.core.context import Context
+from harken.core.module import SequenceModule
+from harken.core.packed import Packed
+from harken.ops.dispatch import at_least_float32
+
 
 class BatchNorm(nn.BatchNorm1d):
     """Batch normalisation over ``[frames, channels]``, so that its statistics never see padding.
@@ -23,3 +29,31 @@ class BatchNorm(nn.BatchNorm1d):
                 input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
             )
         return super().forward(input)
+
+
+class ItemNorm(SequenceModule):
+    """Normalise over all frames and channels of each item: a group norm with one group.
+
+    >>> ItemNorm(dim=2)(torch.tensor([[[1.0, 1.0], [3.0, 3.0]]])).detach().round()
+    tensor([[[-1., -1.],
+             [ 1.,  1.]]])
+    """
+
+    def __init__(self, *, dim: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        check_counts(dim=dim)
+        self.input_dim, self.eps = dim, eps
+        self.weight, self.bias = nn.Parameter(torch.ones(dim)), nn.Parameter(torch.zeros(dim))
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        context.require_whole_items("ItemNorm")
+        layout = x.layout
+
+        def mean(values: Tensor) -> Tensor:
+            means = layout.pad(values.mean(1)).sum(1) / layout.lengths.clamp(min=1)
+            return means[layout.items, None]
+
+        values = x.values.to(at_least_float32(x.values.dtype))
+        centred = values - mean(values)
+        normed = centred * (mean(centred.square()) + self.eps).rsqrt()
+        return x.with_values(torch.addcmul(self.bias, normed, self.weight).to(x.values.dtype))

@@ -1,5 +1,6 @@
 """Position schemes: how attention learns where frames are."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from harken import ops
 from harken.core.checks import check_choice, check_counts, check_heads
+from harken.core.errors import Unsupported
 from harken.core.layout import Layout
 from harken.core.module import Module
 from harken.core.packed import Packed
@@ -68,8 +70,10 @@ class LearnedPositions(Positions):
         # In a traced graph, the embedding's own bounds check refuses.
         if not torch.compiler.is_compiling() and layout.total:
             length = layout.longest if layout.starts is None else int(layout.times.max()) + 1
+            if layout.starts is not None and layout.times.min() < 0:
+                raise ValueError("x is longer than the memory that it must end with")
             if length > self.max_length:
-                raise ValueError(
+                raise Unsupported(
                     f"an item has {length} frames, but learned positions end at max_length="
                     f"{self.max_length}. Raise max_length, or use positions without a limit"
                 )
@@ -103,17 +107,28 @@ class RelativePositions(Positions):
         dim: The width of the sinusoids.
         num_heads: The attention's heads.
         head_dim: Their width; by default ``dim // num_heads``.
+        signed: With False, keys to the left and to the right look alike.
+        table: Stands in for the sinusoids. It maps distances, the query's time less the key's, to
+            ``[distances, dim]``. It is also asked for one distance more on each side than occurs.
 
     >>> RelativePositions(dim=8, num_heads=2).content_bias.shape
     torch.Size([2, 4])
     """
 
-    def __init__(self, *, dim: int, num_heads: int, head_dim: int | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        dim: int,
+        num_heads: int,
+        head_dim: int | None = None,
+        signed: bool = True,
+        table: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         super().__init__()
         if head_dim is None:
             check_heads(num_heads, dim=dim)
             head_dim = dim // num_heads
-        self.dim = dim
+        self.dim, self.signed, self.table = dim, signed, table
         self.project = Linear(dim, num_heads * head_dim, bias=False)
         self.content_bias = nn.Parameter(torch.zeros(num_heads, head_dim))
         self.position_bias = nn.Parameter(torch.zeros(num_heads, head_dim))
@@ -125,13 +140,28 @@ class RelativePositions(Positions):
 
         def embed() -> Tensor:
             distances = past - torch.arange(past + future + 1, device=q.device)
-            return ops.sinusoids(distances, self.dim, dtype=q.dtype)
+            distances = distances if self.signed else distances.abs()
+            if self.table is None:
+                return ops.sinusoids(distances, self.dim, dtype=q.dtype)
+            return self.table(distances).to(q.dtype)
 
-        table = self.project(layout.cached(("distances", past, future, self.dim, q.dtype), embed))
+        key = ("distances", past, future, self.dim, self.signed, q.dtype)
+        table = self.project(layout.cached(key, embed) if self.table is None else embed())
         term = ops.Relative(
             q + self.position_bias.to(q.dtype), table.unflatten(1, q.shape[1:]), zero=past
         )
         return queries.with_values(q + self.content_bias.to(q.dtype)), term
+
+
+def check_positions(positions: PositionsName | Positions, max_length: int | None) -> None:
+    """Require a scheme or its name, and a limit only where there is one."""
+    if not isinstance(positions, Positions):
+        check_choice("positions", positions, ("relative", "rotary", *ABSOLUTE, None))
+    if max_length is not None and positions != "learned":
+        raise ValueError(
+            f"max_length applies to positions='learned' only, and {positions!r} has no limit. "
+            "Leave it out"
+        )
 
 
 def make_positions(
@@ -143,12 +173,15 @@ def make_positions(
     max_length: int | None = None,
 ) -> Positions | None:
     """Build a scheme from its name."""
-    if not isinstance(positions, Positions):
-        check_choice("positions", positions, ("relative", "rotary", *ABSOLUTE, None))
-    if max_length is not None and positions != "learned":
+    check_positions(positions, max_length)
+    if isinstance(positions, RelativePositions):
+        heads = tuple(positions.content_bias.shape)
+        if heads != (num_heads, head_dim):
+            raise ValueError(f"positions has heads of {heads}, not of {(num_heads, head_dim)}")
+    if head_dim % 2 and (positions == "rotary" or isinstance(positions, RotaryPositions)):
         raise ValueError(
-            f"max_length applies to positions='learned' only, and {positions!r} has no limit. "
-            "Leave it out"
+            f"rotary positions turn pairs of channels, but dim={dim} with num_heads={num_heads} "
+            f"gives heads of {head_dim}. Choose an even width per head"
         )
     if positions is None or isinstance(positions, Positions):
         return positions
@@ -160,11 +193,6 @@ def make_positions(
         if max_length is None:
             return LearnedPositions(dim=dim)
         return LearnedPositions(dim=dim, max_length=max_length)
-    if head_dim % 2:
-        raise ValueError(
-            f"positions='rotary' turns pairs of channels, but dim={dim} with num_heads={num_heads} "
-            f"gives heads of {head_dim}. Choose an even width per head"
-        )
     return RotaryPositions()
 
 

@@ -43,7 +43,7 @@ class ConvolutionalSubsampling(ResizingModule):
         channels = dim if channels is None else channels
         check_counts(input_dim=input_dim, dim=dim, channels=channels, factor=factor)
         check_choice("factor", factor, (2, 4, 8, 16))
-        self.input_dim, self.factor = input_dim, factor
+        self.input_dim, self.dim, self.factor = input_dim, dim, factor
         self.stages = nn.ModuleList(
             _Halve(channels if stage else 1, channels, activation)
             for stage in range(int(factor).bit_length() - 1)

@@ -11,8 +11,8 @@ from harken.core.checks import Lengths, check_choice, check_counts, check_instan
 from harken.core.context import Context
 from harken.core.module import Module, ResizingModule
 from harken.core.packed import Packed, as_packed
+from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
 from harken.layers.basic import Linear
-from harken.models.parts import apply, encoder_dim, input_dim
 from harken.models.tokens import Tokens, as_tokens, check_tokens
 from harken.ops.dispatch import at_least_float32
 
@@ -48,10 +48,11 @@ class CTCModel(ResizingModule):
         super().__init__()
         check_instance("encoder", encoder, Module, "harken.ConformerEncoder(...)")
         check_counts(vocab_size=vocab_size, minimum=2)
+        check_joins(frontend, encoder, ("frontend", "encoder"))
         self.input_dim = input_dim(encoder if frontend is None else frontend)
-        self.frontend = frontend
+        self.frontend = check_part("frontend", frontend)
         self.encoder = encoder
-        self.head = Linear(encoder_dim(encoder, dim), vocab_size)
+        self.head = Linear(output_dim(encoder, dim), vocab_size)
 
     def compute(self, x: Packed, context: Context) -> Packed:
         x = self.encoder(apply(self.frontend, x, context), context=context)
@@ -117,6 +118,8 @@ def ctc_greedy(
 
 
 def _as_logits(logits: Tensor | Packed, lengths: Lengths | None, blank: int) -> Packed:
+    if isinstance(logits, tuple):
+        raise TypeError("logits is a tuple. For padded input, take logits, lengths = model(...)")
     frames = as_packed(logits, lengths, "logits")
     if frames.values.dim() != 2 or not frames.values.is_floating_point():
         raise ValueError("logits must be floating-point scores, [batch, time, vocab] or Packed")

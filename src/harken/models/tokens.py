@@ -14,6 +14,11 @@ Tokens = Tensor | Packed | Sequence[Sequence[int] | Tensor]
 
 def as_tokens(tokens: Tokens, lengths: Lengths | None, name: str, lengths_name: str) -> Packed:
     """Pack a list of token lists, a padded ``[batch, tokens]`` tensor or `Packed` tokens."""
+    if isinstance(tokens, Tensor) and tokens.dim() == 1:
+        raise ValueError(
+            f"{name} must be [batch, tokens], got shape {list(tokens.shape)}. "
+            f"For concatenated items pass {name}.split(sizes), and no {lengths_name}"
+        )
     batch = _from_lists(tokens, name) if isinstance(tokens, Sequence) else tokens
     packed = as_packed(batch, lengths, name, lengths_name)
     values = packed.values

@@ -1,20 +1,27 @@
 """Floor 1: functions on tensors, and the only code that knows about devices and back ends."""
 
-from harken.ops.attention import Relative, Task, attend, attention_route
-from harken.ops.convolve import convolve, depthwise_convolve
+from harken.ops.attention import Relative, Task, attend, attend_cached, attention_route, cache_keys
+from harken.ops.convolve import convolve
 from harken.ops.dropout import dropout
+from harken.ops.items import State, map_items, scan
 from harken.ops.linear import linear
 from harken.ops.sinusoids import rotate, sinusoids
+from harken.ops.softmax import masked_softmax
 
 __all__ = [
     "Relative",
+    "State",
     "Task",
     "attend",
+    "attend_cached",
     "attention_route",
+    "cache_keys",
     "convolve",
-    "depthwise_convolve",
     "dropout",
     "linear",
+    "map_items",
+    "masked_softmax",
     "rotate",
+    "scan",
     "sinusoids",
 ]

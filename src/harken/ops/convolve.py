@@ -19,6 +19,7 @@ class _Line(NamedTuple):
     inputs: Tensor
     outputs: Tensor
     layout: Layout
+    mirror: tuple[Tensor, Tensor] | None  # Places in the gaps, and the places that they reflect.
 
 
 def convolve(
@@ -30,6 +31,7 @@ def convolve(
     stride: int = 1,
     groups: int = 1,
     window: Window = FULL,
+    reflect: bool = False,
 ) -> Packed:
     """Convolve each item over time, with zeros beyond its ends.
 
@@ -41,25 +43,19 @@ def convolve(
         stride: Keep every ``stride``-th frame, from the first, and every such band.
         groups: As for `torch.nn.Conv1d`.
         window: Taps past its right edge read zeros. Its left edge does not apply.
+        reflect: Read the item's reflection beyond its ends, unless the window hides the future.
     """
     if window.right is None:
-        return _convolve_line(x, weight, bias, past, stride, groups, None)
+        return _convolve_line(x, weight, bias, past, stride, groups, reflect=reflect)
     if stride != 1:
         raise ValueError("a window counts frames after subsampling, so it needs stride=1")
-    y = _convolve_line(x, weight[:, :, : past + 1 + window.right], bias, past, 1, groups, None)
+    y = _convolve_line(x, weight[:, :, : past + 1 + window.right], bias, past, 1, groups)
     future = min(weight.shape[2] - past, window.chunk)
     if future == 1:
         return y
     # Inside a chunk, the taps on the future are a convolution that takes chunks as its items.
     taps = F.pad(weight[:, :, past + 1 : past + future], (0, 0) * (weight.dim() - 3) + (1, 0))
-    return y + _convolve_line(x, taps, None, 0, 1, groups, window.chunk)
-
-
-def depthwise_convolve(
-    x: Packed, weight: Tensor, bias: Tensor | None = None, *, past: int, window: Window = FULL
-) -> Packed:
-    """`convolve` each channel alone, with a ``[channels, 1, taps]`` weight."""
-    return convolve(x, weight, bias, past=past, groups=weight.shape[0], window=window)
+    return y + _convolve_line(x, taps, None, 0, 1, groups, chunk=window.chunk)
 
 
 def _convolve_line(
@@ -69,15 +65,18 @@ def _convolve_line(
     past: int,
     stride: int,
     groups: int,
-    chunk: int | None,
+    *,
+    chunk: int | None = None,
+    reflect: bool = False,
 ) -> Packed:
     taps = weight.shape[2]
-    line = x.layout.cached(
-        ("line", taps, past, stride, chunk), lambda: _lay_out(x.layout, taps, past, stride, chunk)
-    )
+    shape = (taps, past, stride, chunk, reflect)
+    line = x.layout.cached(("line", *shape), lambda: _lay_out(x.layout, *shape))
     flat = weight.dim() == 3
     values = x.values.new_zeros(line.size, *x.values.shape[1:])
     values.index_put_((line.inputs,), x.values)
+    if line.mirror is not None:
+        values.index_put_(line.mirror[:1], values.index_select(0, line.mirror[1]))
     if flat:
         # With time across the image oneDNN is faster, but its weight gradient is many times slower.
         axis = 1 if needs_gradient(weight) else 0
@@ -88,9 +87,11 @@ def _convolve_line(
     return Packed(values.index_select(0, line.outputs), line.layout)
 
 
-def _lay_out(layout: Layout, taps: int, past: int, stride: int, chunk: int | None) -> _Line:
+def _lay_out(
+    layout: Layout, taps: int, past: int, stride: int, chunk: int | None, reflect: bool
+) -> _Line:
     """Start each item on a multiple of the stride, with a gap after it or after each chunk."""
-    gap = max(past, taps - 1 - past)
+    gap = taps - 1 if reflect else max(past, taps - 1 - past)
 
     def span(length: Time) -> Time:
         gaps = 1 if chunk is None else length // chunk + 1
@@ -107,7 +108,18 @@ def _lay_out(layout: Layout, taps: int, past: int, stride: int, chunk: int | Non
     else:
         size = round_rows(sum(map(span, layout.sizes)) + taps)
     inputs = places(layout, 1)
+    mirror = _mirror(starts + past, layout.lengths, past, taps - 1 - past) if reflect else None
     if stride == 1:
-        return _Line(size, inputs + past, inputs, layout)
+        return _Line(size, inputs + past, inputs, layout, mirror)
     strided = layout.resized(lambda length: (length + stride - 1) // stride)
-    return _Line(size, inputs + past, places(strided, stride) // stride, strided)
+    return _Line(size, inputs + past, places(strided, stride) // stride, strided, mirror)
+
+
+def _mirror(firsts: Tensor, lengths: Tensor, past: int, future: int) -> tuple[Tensor, Tensor]:
+    """An item that is shorter than the kernel is reflected back and forth."""
+    firsts, lengths = firsts[:, None], lengths[:, None]
+    steps = torch.arange(-past, future, device=firsts.device)
+    times = torch.where(steps < 0, steps, lengths + steps)
+    period = (2 * lengths - 2).clamp(min=1)
+    phases = times.abs() % period
+    return (firsts + times).flatten(), (firsts + torch.minimum(phases, period - phases)).flatten()

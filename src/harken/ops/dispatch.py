@@ -12,16 +12,23 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def is_plain_cpu(*tensors: Tensor) -> bool:
-    """Whether these are ordinary CPU tensors, which no tracer or transform is watching."""
+def is_plain_cpu(*tensors: Tensor, watched: bool = False) -> bool:
+    """Whether these are ordinary CPU tensors, which no tracer or transform is watching.
+
+    ``watched`` allows a dispatch mode, such as that of selective checkpointing.
+    """
     return (
         not torch.compiler.is_compiling()
         and all(type(x) in (Tensor, nn.Parameter) and x.is_cpu for x in tensors)
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
+        and not is_transformed()
+        and (watched or not torch._C._len_torch_dispatch_stack())
         and not torch._C._is_tracing()
-        and forward_ad._current_level < 0
     )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

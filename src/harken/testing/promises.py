@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harken.blocks.stack import StackBase
+from harken.core.errors import Unsupported
 from harken.core.window import Window
+from harken.layers.attention import MultiHeadAttention
 from harken.testing.subject import Item, Subject
 
+# Past the tables of 2,500 or 5,000 positions that are common.
+_LONG = 5100
 # Unsorted; one frame; short items that share a tile; and one long enough for its own.
 _LENGTHS = (20, 1, 100, 7, 19)
-
-
-class DoesNotApply(Exception):
-    """A promise that the module does not make."""
 
 
 def alone_equals_batched(subject: Subject) -> None:
@@ -25,13 +26,26 @@ def alone_equals_batched(subject: Subject) -> None:
         _expect(subject.run(module, subject.batch(items)), alone, "batched and alone")
     _expect(subject.run(module, subject.batch(items)), alone, "with and without no_grad")
 
+    # In training too, with BatchNorm and dropout at rest, unless something else is random.
+    for part in module.train().modules():
+        part.training = not isinstance(part, nn.Dropout | nn.modules.batchnorm._BatchNorm)
+        if isinstance(part, MultiHeadAttention | StackBase):
+            part.training = False
+    state = torch.get_rng_state()
+    batched = subject.run(module, subject.batch(items))
+    if torch.equal(state, torch.get_rng_state()) and subject.device.type == "cpu":
+        alone = [subject.run(module, subject.batch([item]))[0] for item in items]
+        _expect(batched, alone, "in training, batched and alone")
+
 
 def gradients(subject: Subject) -> None:
     # In float64, where rounding does not push a ReLU's input across zero.
     module, items = subject.module(torch.float64), subject.items(_LENGTHS, torch.float64)
+    with torch.inference_mode():  # Whatever this caches must still serve in training.
+        subject.run(module, subject.batch(items))
     batched = _gradients(subject, module, items)
     if not batched:
-        raise DoesNotApply("nothing in the module or its inputs takes a gradient")
+        raise Unsupported("nothing in the module or its inputs takes a gradient")
     alone = [_gradients(subject, module, [item]) for item in items]
     for name, actual in batched.items():
         parts = [result[name] for result in alone]
@@ -72,13 +86,22 @@ def empty_items(subject: Subject) -> None:
             raise AssertionError("an empty batch gives items")
 
 
+def long_items(subject: Subject) -> None:
+    module, items = subject.module(), subject.items((20, _LONG))
+    # Only x is long, or attention to a memory would take minutes.
+    items = [items[0] | {"x": items[1]["x"]}]
+    with torch.no_grad():
+        if not subject.run(module, subject.batch(items))[0].isfinite().all():
+            raise AssertionError(f"the output of {_LONG} frames is not finite")
+
+
 def windows_hide_the_future(subject: Subject) -> None:
     if not subject.is_harken:
-        raise DoesNotApply("only harken's base classes take a window")
+        raise Unsupported("only harken's base classes take a window")
     module, (item, other, beside) = subject.module(), subject.items((192, 192, 50))
     y, lengths = subject.output(module, subject.batch([item]))
     if lengths is None:
-        raise DoesNotApply("the output is one result per item")
+        raise Unsupported("the output is one result per item")
     factor = round(192 / y.shape[1])
     for window, cut in ((Window.causal(), 10), (Window.chunked(4, left_chunks=1), 8)):
         changed = item | {"x": torch.cat([item["x"][: cut * factor], other["x"][cut * factor :]])}
@@ -120,11 +143,11 @@ def inputs_untouched(subject: Subject) -> None:
 
 
 def export(subject: Subject) -> None:
-    module, example = subject.module(), subject.batch(subject.items((43, 30, 35)))
+    module, example = subject.module(), subject.batch(subject.items((43, 30, 35, 41, 9, 27, 40)))
     dynamic = torch.export.Dim.DYNAMIC
     shapes = {name: dict.fromkeys(range(min(x.dim(), 2)), dynamic) for name, x in example.items()}
     exported = torch.export.export(module, (), example, dynamic_shapes=shapes).module()
-    for lengths in ((70, 0, 33, 1, 52), (37,)):
+    for lengths in ((70, 0, 33, 1, 52), (37,), (2, 1)):
         call = subject.batch(subject.items(lengths))
         _expect(subject.run(exported, call), subject.run(module, call), "exported and eager")
 
@@ -136,6 +159,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
         gradients,
         poisoned_padding,
         empty_items,
+        long_items,
         windows_hide_the_future,
         dtypes,
         inputs_untouched,

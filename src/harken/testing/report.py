@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from harken.core.checks import check_choice, check_counts, check_instance
-from harken.testing.promises import CHECKS, DoesNotApply
+from harken.core.errors import Unsupported
+from harken.testing.promises import CHECKS
 from harken.testing.subject import MakeInputs, Subject
 
 
@@ -54,19 +55,21 @@ def check(
         raise TypeError("check needs either dim=, the features per frame, or inputs=")
     if dim is not None:
         check_counts(dim=dim)
-    for name in skip:
+    for name in [skip] if isinstance(skip, str) else skip:
         check_choice("each name in skip", name, CHECKS)
     subject = Subject(module, inputs or (lambda length: torch.randn(length, dim or 0)))
+    with torch.random.fork_rng():  # A module that cannot be called at all has broken no promise.
+        subject.module()(**subject.batch(subject.items([20])))
     report, first_error = Report(), None
     for name, run in CHECKS.items():
         try:
             if name in skip:
-                raise DoesNotApply("left out by the caller")
+                raise Unsupported("left out by the caller")
             with torch.random.fork_rng(), torch.enable_grad():
                 torch.manual_seed(0)
                 run(subject)
             report.passed.append(name)
-        except DoesNotApply as reason:
+        except Unsupported as reason:
             report.skipped[name] = str(reason)
         except Exception as error:  # A crash breaks a promise as much as a wrong number does.
             cause = str(error).strip().partition("\n")[0]

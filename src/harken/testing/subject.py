@@ -1,13 +1,14 @@
 """A module under test, and the batches to call it with."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harken.core.module import Module, ResizingModule
+from harken.core.module import CrossModule, Module, SequenceModule
 from harken.core.packed import Packed
 
 Item = dict[str, Tensor]
@@ -51,7 +52,7 @@ class Subject:
         for name, first in items[0].items():
             sizes = [len(item[name]) for item in items]
             shape = (len(items), max(sizes) + extra, *first.shape[1:])
-            padding = fill if first.is_floating_point() else -1 if fill else 0
+            padding = fill if first.is_floating_point() else int(bool(fill))
             call[name] = first.new_full(shape, padding)
             for row, item in enumerate(items):
                 call[name][row, : sizes[row]] = item[name]
@@ -77,12 +78,17 @@ class Subject:
             raise AssertionError("padded input gave Packed output")
         if isinstance(y, tuple):
             return y[0], y[1].tolist()
-        per_frame = y.dim() > 2 and y.shape[1] == call["x"].shape[1]
+        per_frame = isinstance(self._module, SequenceModule | CrossModule) or (
+            y.dim() > 1 and y.shape[1] == call["x"].shape[1] and self._grows
+        )
         return y, call["lengths"].tolist() if per_frame else None
 
-    @property
-    def changes_lengths(self) -> bool:
-        return isinstance(self._module, ResizingModule)
+    @functools.cached_property
+    def _grows(self) -> bool:
+        """Whether a longer input gives a longer output, unlike one result per item."""
+        with torch.random.fork_rng():
+            short, long = (self.module()(**self.batch(self.items([n]))) for n in (20, 21))
+        return short.shape != long.shape
 
 
 def _lengths_name(name: str) -> str:

@@ -9,11 +9,12 @@ import torch
 from harken.core.checks import check_choice
 from harken.core.packed import Packed
 from harken.ops.attention.autograd import attend_tiles
+from harken.ops.attention.cached import attend_cached, cache_keys
 from harken.ops.attention.grid import attend_grid
 from harken.ops.attention.task import Relative, Task
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 
-__all__ = ["Relative", "Task", "attend", "attention_route"]
+__all__ = ["Relative", "Task", "attend", "attend_cached", "attention_route", "cache_keys"]
 
 Route = Literal["auto", "grid"]
 
@@ -58,7 +59,7 @@ def attend(queries: Packed, keys: Packed, values: Packed, task: Task) -> Packed:
 
 
 def _suits_tiles(queries: Packed, keys: Packed, values: Packed, task: Task) -> bool:
-    if task.mask is not None or task.bias is not None or task.observe:
+    if task.mask is not None or task.bias is not None or task.observe or task.extra:
         return False
     if torch.compiler.is_compiling():
         return queries.values.is_cpu and not torch.compiler.is_exporting()
@@ -69,4 +70,4 @@ def _suits_tiles(queries: Packed, keys: Packed, values: Packed, task: Task) -> b
         and task.is_plain
         and values.values.shape[-1] == keys.values.shape[-1]
     )
-    return not fused and is_plain_cpu(queries.values, keys.values, values.values)
+    return not fused and is_plain_cpu(queries.values, keys.values, values.values, watched=True)

@@ -11,7 +11,7 @@ from harken.ops.attention import tiles
 from harken.ops.attention.plan import plan_tiles
 from harken.ops.attention.task import Task
 from harken.ops.attention.tiles import Operands, Tiling
-from harken.ops.dispatch import at_least_float32, needs_gradient
+from harken.ops.dispatch import at_least_float32, is_plain_cpu, needs_gradient
 from harken.ops.dropout import draw_seeds
 
 
@@ -29,7 +29,7 @@ def attend_tiles(queries: Packed, keys: Packed, values: Packed, task: Task) -> T
     if task.dropout:
         seeds = draw_seeds(*q.shape[:2], 1), draw_seeds(*k.shape[:2], 1)
     x = Operands(q, k, v, *relative, *seeds)
-    if torch.compiler.is_compiling():
+    if not is_plain_cpu(q):
         lengths = torch.stack([rows.lengths, columns.lengths])
         geometry = (window.left, window.right, window.chunk, task.align_end)
         y = _forward_operator(*x, lengths, *geometry, task.scale, zero, task.dropout)
@@ -70,6 +70,7 @@ class _Attention(torch.autograd.Function):
 
 
 # A compiled graph must not see the loop over lengths, or it is compiled again for each batch.
+# Nor may selective checkpointing see the tiles' changes in place.
 _SCHEMA = (
     "Tensor queries, Tensor keys, Tensor values, Tensor? relative_queries, Tensor? table, "
     "Tensor? query_seeds, Tensor? key_seeds, Tensor lengths, SymInt? left, SymInt? right, "

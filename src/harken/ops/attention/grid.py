@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken.core.layout import Layout
+from harken.core.masks import with_four_axes
 from harken.core.packed import Packed
 from harken.ops.attention.task import Relative, Task
-from harken.ops.dispatch import at_least_float32
+from harken.ops.dispatch import at_least_float32, is_transformed
 from harken.ops.dropout import dropout
+from harken.ops.softmax import masked_softmax
 
 
 def attend_grid(
@@ -28,6 +30,9 @@ def attend_grid(
     if task.relative is not None:
         term = _relative_term(task.relative, rows, columns, task)
         bias = term if bias is None else bias + term
+    if task.extra is not None:
+        k, v = (_append(x, more) for x, more in zip((k, v), task.extra, strict=True))
+        visible, bias = _widen(visible, columns, k, True), _widen(bias, columns, k, 0.0)
     if explicit or task.observe or not _suits_fused(q, bias, task):
         y = _attend_explicitly(q, k, v, visible, bias, rows, task)
     else:
@@ -41,6 +46,9 @@ def attend_grid(
 def _suits_fused(q: Tensor, bias: Tensor | None, task: Task) -> bool:
     # Runtimes disagree on a row with no visible key, so an exported graph spells that case out.
     if torch.compiler.is_exporting():
+        return False
+    # The kernels would round the bias to the queries' type, and lack rules for torch.func.
+    if is_transformed() or (task.bias is not None and task.bias.dtype.itemsize > q.dtype.itemsize):
         return False
     return not q.is_cpu or not (task.dropout or (bias is not None and bias.requires_grad))
 
@@ -65,12 +73,7 @@ def _attend_explicitly(
         if task.observe:
             real = rows.real[:, None, :, None]
             visible = real if visible is None else visible & real
-        if visible is None:
-            weights = scores.softmax(-1)
-        else:
-            sees = visible.any(-1, keepdim=True)
-            hidden = torch.where(sees, -math.inf, 0.0).to(dtype)
-            weights = torch.where(visible, scores, hidden).softmax(-1) * sees
+        weights = masked_softmax(scores, visible)
         if task.observe:
             task.observe(weights)
         return (dropout(weights, task.dropout) @ v.to(dtype)).to(v.dtype)
@@ -101,11 +104,28 @@ def _relative_term(relative: Relative, rows: Layout, columns: Layout, task: Task
     return scores.gather(-1, index.expand(*scores.shape[:2], -1, -1))
 
 
+def _append(x: Tensor, extra: Tensor) -> Tensor:
+    return torch.cat([x, extra.transpose(0, 1).expand(x.shape[0], -1, -1, -1)], dim=2)
+
+
+def _widen(pairs: Tensor | None, columns: Layout, keys: Tensor, fill: float) -> Tensor | None:
+    """Give a mask or a bias a column for each of the extra keys."""
+    if pairs is None:
+        return None
+    pairs = pairs.expand(-1, -1, -1, columns.longest)
+    return F.pad(pairs, (0, keys.shape[2] - columns.longest), value=fill)
+
+
 def _crop(pairs: Tensor, rows: Layout, columns: Layout) -> Tensor:
     """Bring a mask or a bias to four axes that end with the longest items."""
-    if pairs.dim() < 4:
-        pairs = pairs[None, None] if pairs.dim() == 2 else pairs[:, None]
-    pairs = pairs[:, :, : rows.longest, : columns.longest].to(rows.device)
+    pairs = with_four_axes(pairs).to(rows.device)
+    for axis, layout in ((2, rows), (3, columns)):
+        if pairs.shape[axis] != 1:
+            # Negative padding crops. A traced layout may be longer than its width.
+            change = layout.longest - pairs.shape[axis]
+            pairs = (
+                F.pad(pairs, (0, change) if axis == 3 else (0, 0, 0, change)) if change else pairs
+            )
     if pairs.is_floating_point() and not rows.uniform:
         # Whatever stands in the rows of padded queries would reach the keys' gradients.
         pairs = torch.where(rows.real[:, None, :, None], pairs, 0.0)

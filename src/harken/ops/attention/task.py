@@ -35,6 +35,8 @@ class Task(NamedTuple):
         mask: Booleans that broadcast to ``[batch, heads, queries, keys]``; True is visible.
         bias: Numbers to add to the scores, in the same shapes.
         observe: Is given the weights before dropout, ``[batch, heads, queries, keys]``.
+        extra: More keys and values, ``[count, heads, width]``, which every query sees. Their
+            weights come last.
     """
 
     scale: float
@@ -45,6 +47,7 @@ class Task(NamedTuple):
     mask: Tensor | None = None
     bias: Tensor | None = None
     observe: Callable[[Tensor], None] | None = None
+    extra: tuple[Tensor, Tensor] | None = None
 
     @property
     def is_plain(self) -> bool:

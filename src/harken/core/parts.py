@@ -1,0 +1,78 @@
+"""Parts that users hand to a stack or a model: harken's modules, or layers on single frames."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from harken.core.checks import check_counts, check_instance
+from harken.core.context import Context
+from harken.core.module import Module
+from harken.core.packed import Packed
+
+# On packed rows, these would mix the items.
+_SLIDING = tuple(
+    kind
+    for kind in vars(nn).values()
+    if isinstance(kind, type) and kind.__module__.endswith((".conv", ".pooling", ".upsampling"))
+)
+_MIX_FRAMES = (nn.RNNBase, nn.MultiheadAttention, *_SLIDING)
+
+
+def check_part(name: str, part: Any) -> Any:
+    """Require something that `apply` can run, and return it."""
+    if part is None or isinstance(part, Module):
+        return part
+    check_instance(name, part, nn.Module, "harken.FeedForward(dim=dim) or torch.nn.LayerNorm(dim)")
+    if isinstance(part, _MIX_FRAMES):
+        raise TypeError(
+            f"{name} holds a {type(part).__name__}, which mixes frames and knows no lengths. "
+            "Use harken's layers, or wrap it in a SequenceModule"
+        )
+    for child in part.children():
+        check_part(name, child)
+    return part
+
+
+def apply(part: nn.Module | None, x: Packed, context: Context, **inputs: Any) -> Packed:
+    """Run a harken module, a `torch.nn.Sequential`, or any other layer on each frame alone."""
+    if part is None:
+        return x
+    if isinstance(part, Module):
+        return part(x, context=context, **inputs)
+    if not any(isinstance(module, Module) for module in part.modules()):
+        return x.map(part)
+    if not isinstance(part, nn.Sequential):  # A wrapper, such as activation checkpointing's.
+        y = part(x, context=context, **inputs)
+        cut_off = torch.is_grad_enabled() and not y.values.requires_grad
+        if cut_off and any(weight.requires_grad for weight in part.parameters()):
+            raise RuntimeError(
+                f"no gradient can pass through {type(part).__name__}. Reentrant checkpointing "
+                "does not see tensors inside Packed: pass use_reentrant=False"
+            )
+        return y
+    for layer in part:
+        x = apply(layer, x, context, **inputs)
+    return x
+
+
+def check_joins(first: nn.Module | None, second: nn.Module, names: tuple[str, str]) -> None:
+    """Require one part's output to be as wide as the next one's input, where both say."""
+    gives = getattr(first, "out_features", getattr(first, "dim", None))
+    takes = input_dim(second)
+    if isinstance(first, Module | nn.Linear) and None not in (gives, takes) and gives != takes:
+        raise ValueError(f"{names[0]} gives {gives} features, but {names[1]} takes {takes}")
+
+
+def input_dim(part: nn.Module) -> int | None:
+    """The features that a part takes, where it says."""
+    return part.in_features if isinstance(part, nn.Linear) else getattr(part, "input_dim", None)
+
+
+def output_dim(part: nn.Module, dim: int | None) -> int:
+    """The features that an encoder or a decoder gives: the caller's ``dim``, or its own."""
+    dim = getattr(part, "dim", None) if dim is None else dim
+    if dim is None:
+        raise TypeError(f"{type(part).__name__} does not say how wide its output is. Pass dim=")
+    check_counts(dim=dim)
+    return dim

@@ -1,0 +1,1 @@
+"""Floor 4: running models step by step."""

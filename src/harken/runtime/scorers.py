@@ -1,0 +1,139 @@
+"""Other opinions on the hypotheses of a search."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harken.core.checks import check_counts, check_probabilities
+from harken.core.packed import Packed
+
+
+class Scoring(Protocol):
+    """A scorer's state during one search."""
+
+    def step(self, tokens: Tensor, candidates: Tensor) -> Tensor:
+        """Take each hypothesis's latest token, ``[items, beams]``, at first the start token.
+
+        Return what each of its ``[items, beams, count]`` candidates would add to its log score.
+        The first candidate is always the end token.
+        """
+
+    def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
+        """As `Decoding.select`."""
+
+
+class Scorer:
+    """The base of scorers. A hypothesis gains ``weight`` times the scores of `start`'s result.
+
+    Attributes:
+        decoder_weight: Multiplies the decoder's own scores.
+    """
+
+    weight: float = 1.0
+    decoder_weight: float = 1.0
+
+    def start(self, memory: Packed, beams: int) -> Scoring:
+        """Begin a search over the encoder's output."""
+        raise NotImplementedError(f"{type(self).__name__} must define start(memory, beams)")
+
+
+class CTCPrefixScorer(Scorer):
+    """Joint CTC and attention decoding (Watanabe et al., 2017).
+
+    A hypothesis scores ``(1 - weight) * decoder + weight * ctc``.
+
+    Args:
+        head: From the encoder's frames to CTC logits, over the decoder's tokens.
+        weight: CTC's share, below 1.
+        blank: The blank's index.
+    """
+
+    def __init__(
+        self, head: Callable[[Tensor], Tensor], *, weight: float = 0.3, blank: int = 0
+    ) -> None:
+        check_probabilities(weight=weight)
+        check_counts(blank=blank, minimum=0)
+        if weight == 1:
+            raise ValueError("weight must be below 1, since the decoder proposes the candidates")
+        self.head, self.blank = head, blank
+        self.weight, self.decoder_weight = weight, 1 - weight
+
+    def start(self, memory: Packed, beams: int) -> Scoring:
+        return _CTCPrefixes(memory.map(self.head), beams, self.blank)
+
+
+class _CTCPrefixes:
+    """For each prefix, the log-probability of the paths that spell it in 0 to all frames.
+
+    The recursion over frames is linear, so it is a cumulative sum. That needs float64.
+    """
+
+    def __init__(self, logits: Packed, beams: int, blank: int) -> None:
+        if blank >= logits.values.shape[1]:
+            raise ValueError(f"blank must index the {logits.values.shape[1]} logits, got {blank}")
+        # Differences of cumulative sums cannot hold minus infinity.
+        scores = logits.values.float().log_softmax(-1).clamp(min=-1e4)
+        self._scores = logits.layout.pad(scores).mT.contiguous()
+        self._blank, self._lengths, self._real = blank, logits.lengths, logits.layout.real
+        self._in_blank = _running(self._scores[:, None, blank]).repeat(1, beams, 1)
+        self._in_token = torch.full_like(self._in_blank, -math.inf)
+        self._last = self._lengths.new_full(self._in_blank.shape[:2], -1)
+        self._started = False
+
+    def step(self, tokens: Tensor, candidates: Tensor) -> Tensor:
+        so_far = self._extend(tokens) if self._started else 0.0
+        self._started = True
+        _, totals = self._enter(candidates)
+        ends = self._lengths[:, None, None]
+        spelled = self._in_blank.logaddexp(self._in_token).take_along_dim(ends, 2)
+        totals = totals.masked_fill(candidates == self._blank, -math.inf)
+        totals[..., :1] = spelled
+        return (totals - so_far).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
+        rows = torch.arange(len(parents), device=parents.device)
+        if items is not None:
+            rows = rows.new_tensor(items)
+            self._scores, self._lengths = self._scores[rows], self._lengths[rows]
+            self._real = self._real[rows]
+        index = rows[:, None], parents
+        self._in_blank, self._in_token = self._in_blank[index], self._in_token[index]
+        self._last = self._last[index]
+
+    def _enter(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The paths that begin each token at each frame, and their sum over the frames."""
+        repeats = (tokens == self._last[..., None])[..., None]
+        either = self._in_blank.logaddexp(self._in_token)
+        before = torch.where(repeats, self._in_blank[:, :, None, :-1], either[:, :, None, :-1])
+        entering = torch.where(self._real[:, None, None], before + self._of(tokens), -math.inf)
+        return entering, entering.logsumexp(-1)
+
+    def _extend(self, tokens: Tensor) -> Tensor:
+        """Append the tokens, and return the log-probability of everything that begins so."""
+        entering, total = self._enter(tokens[..., None])
+        blanks = self._scores[:, None, self._blank]
+        self._in_token = _stay(entering[:, :, 0], self._of(tokens))
+        self._in_blank = _stay(self._in_token[..., :-1] + blanks, blanks)
+        self._last = tokens
+        return total
+
+    def _of(self, tokens: Tensor) -> Tensor:
+        """Each token's scores over time. One that CTC does not know is as good as impossible."""
+        items = torch.arange(len(tokens), device=tokens.device).view(-1, *[1] * (tokens.dim() - 1))
+        known = tokens < self._scores.shape[1]
+        return torch.where(known[..., None], self._scores[items, tokens * known], -1e4)
+
+
+def _running(scores: Tensor) -> Tensor:
+    """Sums over the first 0 to all frames."""
+    return F.pad(scores.cumsum(-1, dtype=torch.float64), (1, 0))
+
+
+def _stay(entering: Tensor, staying: Tensor) -> Tensor:
+    """Solve ``paths[t + 1] = logaddexp(paths[t] + staying[t], entering[t])``, from no paths."""
+    sums = _running(staying)[..., 1:]
+    return F.pad(sums + (entering - sums).logcumsumexp(-1), (1, 0), value=-math.inf)
