@@ -1,6 +1,6 @@
 """Multi-head attention."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import torch
@@ -116,8 +116,13 @@ class MultiHeadAttention(CrossModule):
         align_end = memory is None or self.align == "end" or not window.is_full
         if memory is not None and align_end:
             x = Packed(x.values, layout.starting_at(memory.lengths - x.lengths))
-        queries = self._heads("query", x, memory is not None)
-        keys, values = self._keys_and_values(x, memory, context)
+        if memory is None:
+            queries, keys, values = self._project_self(x)
+        else:
+            queries, (keys, values) = (
+                self._project_queries(x),
+                self._project_memory(memory, context),
+            )
         if memory is None and context.history is not None:
             window.check_streams("attention")
             keys, values = (context.with_history(self, t, window.left) for t in (keys, values))
@@ -148,14 +153,15 @@ class MultiHeadAttention(CrossModule):
             final = window.right == 0 and window.chunk == 1
         if not final or self.zero_key or self.learned_key is not None:
             raise Unsupported("this attention needs the whole prefix at each step")
-        queries, relative = self._heads("query", x, cross), None
-        if cross:
-            kept: Any = cache.once(
-                self, lambda: ops.cache_keys(*self._keys_and_values(x, memory, context))
-            )
-            cached = CachedKeys(*kept)
+        if memory is None:
+            queries, keys, values = self._project_self(x)
+            cached = cache.append(self, keys, values, window.left)
         else:
-            cached = cache.append(self, *self._keys_and_values(x, None, context), window.left)
+            kept: Any = cache.once(
+                self, lambda: ops.cache_keys(*self._project_memory(memory, context))
+            )
+            queries, cached = self._project_queries(x), CachedKeys(*kept)
+        relative = None
         if positions is not None:
             future = cached.keys.shape[2] if cross else 0
             queries, relative = positions.on_scores(queries, cache.time, future)
@@ -163,31 +169,41 @@ class MultiHeadAttention(CrossModule):
         y = ops.attend_cached(beams, cached, self.scale, relative, cache.time)
         return Packed(self.output(y.reshape(x.values.shape[0], -1)), x.layout)
 
-    def _keys_and_values(
-        self, x: Packed, memory: Packed | None, context: Context
-    ) -> tuple[Packed, Packed]:
-        cross = memory is not None
-        keys = values = x if memory is None else memory
-        if cross and context.memory_values is not None:
-            values = context.memory_values
+    def project_together(self, timed: Tensor, plain: Tensor) -> Sequence[Tensor]:
+        """Self-attention's queries, keys and values, from frames with and without positions."""
+        return self.query(timed), self.key(timed), self.value(plain)
+
+    def _project_self(self, x: Packed) -> tuple[Packed, Packed, Packed]:
+        self._check_widths(x, x)
+        queries, keys, values = self.project_together(self._timed(x), x.values)
+        return self._turned(queries, x), self._turned(keys, x), self._heads(values, x)
+
+    def _project_queries(self, x: Packed) -> Packed:
+        return self._turned(self.query(self._timed(x)), x)
+
+    def _project_memory(self, memory: Packed, context: Context) -> tuple[Packed, Packed]:
+        values = memory if context.memory_values is None else context.memory_values
+        self._check_widths(memory, values)
+        keys = self._turned(self.key(self._timed(memory)), memory)
+        return keys, self._heads(self.value(values.values), values)
+
+    def _check_widths(self, keys: Packed, values: Packed) -> None:
         widths = keys.values.shape[1], values.values.shape[1]
         if widths != (self.memory_dim, self.memory_values_dim):
             raise ValueError(
                 f"this attention needs memory= of {self.memory_dim} features and values of "
                 f"{self.memory_values_dim}, got {widths}. Separate values go in memory_values="
             )
-        return self._heads("key", keys, cross), self._heads("value", values, cross)
 
-    def _heads(self, role: str, x: Packed, cross: bool) -> Packed:
-        positions = None if role == "value" else self.positions
-        if positions is not None:
-            x = positions.before_projection(x)
-        y = self._project(role, x.values, cross)
-        x = Packed(y.view(y.shape[0], self.num_heads, y.shape[1] // self.num_heads), x.layout)
-        return x if positions is None else positions.on_heads(x)
+    def _timed(self, x: Packed) -> Tensor:
+        return (x if self.positions is None else self.positions.before_projection(x)).values
 
-    def _project(self, role: str, frames: Tensor, cross: bool) -> Tensor:
-        return getattr(self, role)(frames)
+    def _heads(self, y: Tensor, x: Packed) -> Packed:
+        return Packed(y.view(y.shape[0], self.num_heads, y.shape[1] // self.num_heads), x.layout)
+
+    def _turned(self, y: Tensor, x: Packed) -> Packed:
+        heads = self._heads(y, x)
+        return heads if self.positions is None else self.positions.on_heads(heads)
 
     def _extra(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor] | None:
         def extra(learned: Tensor | None, like: Tensor) -> Tensor:

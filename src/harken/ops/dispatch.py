@@ -52,11 +52,11 @@ def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def round_rows(rows: int) -> int:
-    """Round up to one of eight sizes per doubling.
+def round_rows(rows: int, *, down: bool = False) -> int:
+    """Round up, or down, to one of eight sizes per doubling.
 
     oneDNN builds and keeps a kernel for each shape that it meets. With new lengths on every
     step, that costs milliseconds per call and gigabytes per run.
     """
     step = max(1 << max(rows.bit_length() - 4, 0), 16)
-    return -(-rows // step) * step
+    return (rows // step if down else -(-rows // step)) * step

@@ -28,10 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, weights = x.shape[0], weight.numel()
     large = rows >= _ONEDNN_MIN_ROWS and rows * weights >= _ONEDNN_MIN_MULTIPLICATIONS
     if large and _onednn_wins() and _is_plain_product(x, weight, bias):
-        filler = round_rows(rows) - rows
-        if not filler:
-            return _Product.apply(x, weight, bias)
-        return _Product.apply(F.pad(x, (0, 0, 0, filler)), weight, bias)[:rows]
+        return _multiply(x, weight, bias)
     if weights >= _SPLIT_MIN_WEIGHTS and 0 < rows <= _SPLIT_MAX_ROWS:
         parts = math.gcd(torch.get_num_threads(), weight.shape[0])
         if parts > 1 and not needs_gradient(x, weight, bias) and _is_plain_product(x, weight, bias):
@@ -72,30 +69,56 @@ def _split_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -
     return y.transpose(0, 1).reshape(x.shape[0], -1)
 
 
+def _multiply(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, summed: bool = False
+) -> Tensor:
+    """``x @ weight.T + bias``. Frames are the rows of ``x`` or, if ``summed``, its columns."""
+    if needs_gradient(x, weight, bias):
+        return _Product.apply(x, weight, bias, summed)
+    frames = x.shape[summed]
+    most = round_rows(frames, down=True)
+    if not most:
+        return F.linear(x, weight, bias)
+    if summed:
+        return _onednn(x[:, :most], weight[:, :most]).addmm_(x[:, most:], weight[:, most:].T)
+    if most == frames:
+        return _onednn(x, weight, bias)
+    # To reach a round number of rows, copy the narrower of the input and the output.
+    if weight.shape[0] < weight.shape[1] and frames > _SPLIT_MAX_ROWS:
+        return torch.cat([_onednn(x[:most], weight, bias), F.linear(x[most:], weight, bias)])
+    filler = x.new_zeros(round_rows(frames) - frames, x.shape[1])
+    return _onednn(torch.cat([x, filler]), weight, bias).resize_(frames, weight.shape[0])
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # The operator takes a transposed weight, but misreads a bias with strides.
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
 class _Product(torch.autograd.Function):
-    """``x @ weight.T + bias``. The backward pass calls it too, so it has every derivative."""
+    """`_multiply` with gradients. The backward pass calls it too, so it has every derivative."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, summed: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        # The operator takes a transposed weight, but misreads a bias with strides.
-        if not weight.T.is_contiguous():
-            weight = weight.contiguous()
-        bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        return _multiply(x, weight, bias, summed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad_weight = None
         # The first factor is copied to transpose it, so let that be the narrower one.
         if needs_weight and grad.shape[1] <= x.shape[1]:
-            grad_weight = _Product.apply(grad.T, x.T, None)
+            grad_weight = _multiply(grad.T, x.T, summed=True)
         elif needs_weight:
-            grad_weight = _Product.apply(x.T, grad.T, None).T
+            grad_weight = _multiply(x.T, grad.T, summed=True).T
         return (
-            _Product.apply(grad, weight.T, None) if needs_x else None,
+            _multiply(grad, weight.T) if needs_x else None,
             grad_weight,
             grad.sum(0) if needs_bias else None,
+            None,
         )
