@@ -63,6 +63,8 @@ class RecurrentDecoder(CrossModule):
     def compute(self, x: Packed, memory: Packed, context: Context) -> Packed:
         if any(part is not None for part in (*context.visibility[1:], *context.memory_visibility)):
             raise Unsupported("RecurrentDecoder takes no mask or bias. Pass lengths")
+        if context.memory_values is not None:
+            raise Unsupported("RecurrentDecoder takes no memory_values")
         if context.history is not None:
             raise Unsupported("RecurrentDecoder cannot stream. Step it with harken.Decoding")
         cache = context.cache

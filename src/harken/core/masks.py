@@ -1,11 +1,19 @@
 """Masks for ``mask=``. True is visible. Prefer ``lengths`` and windows, which cost less."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
-from harken.core.checks import Lengths, check_counts, check_mask, check_sizes, lengths_tensor
+from harken.core.checks import (
+    Lengths,
+    check_counts,
+    check_instance,
+    check_mask,
+    check_sizes,
+    lengths_tensor,
+)
 from harken.core.window import Window
 
 __all__ = ["from_lengths", "from_padding_token", "look_ahead", "union"]
@@ -32,9 +40,11 @@ def from_padding_token(x: Tensor, padding: float) -> Tensor:
     >>> from_padding_token(torch.tensor([[7, 0, 5, 0]]), 0)
     tensor([[[ True, False,  True, False]]])
     """
+    check_instance("x", x, Tensor, "torch.tensor([[7, 5, 0]])")
     if x.dim() < 2:
         raise ValueError(f"x must be [batch, time, ...], got shape {list(x.shape)}")
-    return (x != padding)[..., None].flatten(2).any(2)[:, None]
+    real = ~x.isnan() if math.isnan(padding) else x != padding
+    return real[..., None].flatten(2).any(2)[:, None]
 
 
 def look_ahead(length: int, device: torch.device | None = None) -> Tensor:

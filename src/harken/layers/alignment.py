@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken import ops
-from harken.core.checks import Lengths, check_counts, describe
+from harken.core.checks import Lengths, check_counts, check_instance, describe
 from harken.core.context import Context
+from harken.core.errors import Unsupported
 from harken.core.module import CrossModule
 from harken.core.packed import Packed, as_packed
 from harken.layers.basic import Linear
@@ -70,12 +71,8 @@ class StepAttention(CrossModule):
 
         ``previous`` is the alignment of the step before; at first it is uniform.
         """
+        self._check_step(query, prepared, previous)
         single = query.dim() == 2
-        if query.dim() not in (2, 3) or query.shape[0] != prepared.real.shape[0]:
-            raise ValueError(
-                f"query must be [batch, dim] or [batch, beams, dim] for the {len(prepared.real)} "
-                f"items that were prepared, got {describe(query)}"
-            )
         if single:
             query, previous = query[:, None], None if previous is None else previous[:, None]
         scores = self._scores(self.query(query), prepared, previous)
@@ -91,6 +88,8 @@ class StepAttention(CrossModule):
 
     def compute(self, x: Packed, memory: Packed, context: Context) -> Packed:
         context.require_whole_items(type(self).__name__, masks=True)
+        if context.memory_values is not None:
+            raise Unsupported(f"{type(self).__name__} takes no memory_values")
         prepared = self.prepare(memory)
 
         def step(query: Tensor, state: ops.State, memory: ops.State) -> tuple[ops.State, ops.State]:
@@ -106,6 +105,20 @@ class StepAttention(CrossModule):
         observe = context.observer(self)
         if observe is not None:
             observe(alignments.layout.pad(alignments.values).transpose(1, 2))
+
+    def _check_step(self, query: Tensor, prepared: Prepared, previous: Tensor | None) -> None:
+        check_instance("prepared", prepared, Prepared, "attention.prepare(memory, lengths)")
+        (batch, time), dim = prepared.real.shape, self.input_dim
+        if query.dim() not in (2, 3) or query.shape[0] != batch or query.shape[-1] != dim:
+            raise ValueError(
+                f"query must be [batch, {dim}] or [batch, beams, {dim}] for the {batch} items "
+                f"that were prepared, got {describe(query)}"
+            )
+        if previous is not None and previous.shape != (*query.shape[:-1], time):
+            raise ValueError(
+                f"previous must be the last step's alignment, {[*query.shape[:-1], time]}, "
+                f"got {describe(previous)}"
+            )
 
     def _scores(self, queries: Tensor, prepared: Prepared, previous: Tensor | None) -> Tensor:
         raise NotImplementedError

@@ -167,7 +167,7 @@ class MultiHeadAttention(CrossModule):
             queries, relative = positions.on_scores(queries, cache.time, future)
         beams = queries.values.unflatten(0, (-1, cache.beams))
         y = ops.attend_cached(beams, cached, self.scale, relative, cache.time)
-        return Packed(self.output(y.reshape(x.values.shape[0], -1)), x.layout)
+        return Packed(self.output(y.flatten(0, 1).flatten(1)), x.layout)
 
     def project_together(self, timed: Tensor, plain: Tensor) -> Sequence[Tensor]:
         """Self-attention's queries, keys and values, from frames with and without positions."""

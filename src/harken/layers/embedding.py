@@ -1,5 +1,6 @@
 """From tokens to frames."""
 
+import torch
 from torch import nn
 
 from harken.core.checks import check_counts, describe
@@ -33,7 +34,7 @@ class Embedding(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         tokens = x.values
-        if tokens.dim() != 1 or tokens.is_floating_point():
+        if tokens.dim() != 1 or tokens.is_floating_point() or tokens.dtype == torch.bool:
             raise TypeError(f"an embedding takes one integer per token, got {describe(tokens)}")
         try:
             return x.with_values(self.table(tokens.long()) * self.scale)

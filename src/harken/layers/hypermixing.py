@@ -47,7 +47,8 @@ class HyperMixing(SequenceModule):
         timed = self.positions.before_projection(x).map(self._heads)
         first = timed.map(self.first)
         second = first if self.second is None else timed.map(self.second)
-        y = ops.map_items(_mix, x.map(self._heads), first, second)
+        mix = _mix_float16 if first.values.dtype == torch.float16 else _mix
+        y = ops.map_items(mix, x.map(self._heads), first, second)
         return x.with_values(self.norm(y.values.flatten(1)))
 
     def _heads(self, frames: Tensor) -> Tensor:
@@ -75,3 +76,11 @@ class _Generator(nn.Module):
 def _mix(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     hidden = F.gelu(first.permute(0, 2, 3, 1) @ x.transpose(1, 2))
     return (second.transpose(1, 2) @ hidden).transpose(1, 2)
+
+
+def _mix_float16(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Sums over a long item overflow, so shrink large frames. The norm does not see their scale."""
+    with torch.autocast(x.device.type, enabled=False):
+        y = _mix(x.float(), first.float(), second.float())
+    excess = y.detach().abs().amax((2, 3), keepdim=True) / 128
+    return (y / excess.clamp(min=1)).to(x.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from harken import ops
-from harken.core.checks import check_choice, check_counts, check_heads
+from harken.core.checks import check_choice, check_counts, check_heads, describe
 from harken.core.errors import Unsupported
 from harken.core.layout import Layout
 from harken.core.module import Module
@@ -128,6 +128,11 @@ class RelativePositions(Positions):
         if head_dim is None:
             check_heads(num_heads, dim=dim)
             head_dim = dim // num_heads
+        if table is not None and not callable(table):
+            raise TypeError(
+                "table must be a function from distances to rows, such as "
+                f"lambda distances: rows[distances + zero], got {describe(table)}"
+            )
         self.dim, self.signed, self.table = dim, signed, table
         self.project = Linear(dim, num_heads * head_dim, bias=False)
         self.content_bias = nn.Parameter(torch.zeros(num_heads, head_dim))
@@ -143,7 +148,10 @@ class RelativePositions(Positions):
             distances = distances if self.signed else distances.abs()
             if self.table is None:
                 return ops.sinusoids(distances, self.dim, dtype=q.dtype)
-            return self.table(distances).to(q.dtype)
+            rows = self.table(distances)
+            if rows.dim() != 2 or rows.shape[1] != self.dim:
+                raise ValueError(f"table must give [distances, {self.dim}], got {describe(rows)}")
+            return rows.to(q.dtype)
 
         key = ("distances", past, future, self.dim, self.signed, q.dtype)
         table = self.project(layout.cached(key, embed) if self.table is None else embed())

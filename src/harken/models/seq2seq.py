@@ -12,7 +12,7 @@ from harken.core.context import Context
 from harken.core.module import CrossModule, Module, Options
 from harken.core.packed import Packed, as_packed
 from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
-from harken.core.window import Window
+from harken.core.window import CAUSAL, Window
 from harken.layers.basic import Linear
 from harken.layers.embedding import Embedding
 from harken.layers.positions import LearnedPositions
@@ -65,6 +65,12 @@ class SequenceToSequence(Module):
         check_instance("decoder", decoder, CrossModule, "harken.TransformerDecoder(...)")
         check_joins(source, encoder, ("source", "encoder"))
         check_joins(target, decoder, ("target", "decoder"))
+        gives, takes = getattr(encoder, "dim", None), getattr(decoder, "memory_dim", None)
+        if None not in (gives, takes) and gives != takes:
+            raise ValueError(
+                f"encoder gives {gives} features, but decoder reads a memory of {takes}. "
+                f"Build it, or its attention, with memory_dim={gives}"
+            )
         self.input_dim = input_dim(encoder if source is None else source)
         self.source = check_part("source", source)
         self.encoder = encoder
@@ -95,7 +101,12 @@ class SequenceToSequence(Module):
         applies to the encoder.
         """
         tokens = self._targets(targets, target_lengths, "target_lengths")
-        y = self.decode(tokens, memory=self._encode(x, lengths, **options))
+        memory = self._encode(x, lengths, **options)
+        if tokens.layout.batch_size != memory.layout.batch_size:
+            raise ValueError(
+                f"targets must have one item for each of the {len(memory)} in x, got {len(tokens)}"
+            )
+        y = self.decode(tokens, memory=memory)
         return y.padded(targets.shape[1]) if isinstance(targets, Tensor) else y
 
     def encode(
@@ -109,8 +120,9 @@ class SequenceToSequence(Module):
         """The second half of `forward`. It takes ``memory=`` and the decoder's other keywords."""
         tokens = self._targets(targets, lengths, "lengths")
         context = options.get("context") or Context()
+        # A target module that mixes frames must not see the tokens that are to be predicted.
         if context.visibility.window is None:
-            window = options.get("window") or self.decoder.window
+            window = options.get("window") or self.decoder.window or CAUSAL
             context = context.replace(visibility=context.visibility._replace(window=window))
         y = self.decoder(apply(self.target, tokens, context), **options)
         y = y if self.head is None else y.map(self.head)
@@ -157,6 +169,8 @@ class SequenceToSequence(Module):
             length_penalty=length_penalty,
             scorers=scorers,
         )
+        if isinstance(self.target, Embedding) and bos >= self.target.vocab_size:
+            raise ValueError(f"bos must be one of the {self.target.vocab_size} tokens, got {bos}")
         most = self._most_tokens()
         if max_length is not None:
             check_counts(max_length=max_length, minimum=min_length)

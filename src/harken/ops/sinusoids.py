@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from harken.core.checks import check_instance
 from harken.ops.dispatch import at_least_float32, is_plain_cpu
 
 
@@ -15,6 +16,7 @@ def sinusoids(
     tensor([[0.0000, 1.0000, 0.0000, 1.0000],
             [0.8415, 0.5403, 0.0100, 0.9999]])
     """
+    check_instance("times", times, Tensor, "torch.arange(length)")
     exact = torch.float32 if times.device.type == "mps" else torch.float64  # MPS has no float64.
     exponents = torch.arange(0, dim, 2, dtype=exact, device=times.device) / -dim
     angles = times.to(exact)[..., None] * base**exponents
@@ -28,6 +30,11 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
     >>> rotate(torch.tensor([[1.0, 0.0]]), sinusoids(torch.tensor([1]), 2))
     tensor([[0.5403, 0.8415]])
     """
+    if x.shape[-1] % 2 or table.shape[-1] != x.shape[-1]:
+        raise ValueError(
+            "x and table must have the same even number of channels, "
+            f"got {x.shape[-1]} and {table.shape[-1]}"
+        )
     dtype = at_least_float32(x.dtype)
     pairs = x.to(dtype).unflatten(-1, (-1, 2))
     sines, cosines = table.to(dtype).unflatten(-1, (-1, 2)).unbind(-1)

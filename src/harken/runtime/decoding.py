@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harken.core.cache import Cache
 from harken.core.checks import Lengths, check_counts, describe
@@ -44,6 +44,12 @@ class Decoding:
         cache: bool = True,
     ) -> None:
         check_counts(beams=beams)
+        module = getattr(decoder, "__self__", decoder)
+        if isinstance(module, nn.Module) and module.training:
+            raise ValueError(
+                "decoder is in training mode, where dropout and layer drop would spoil each "
+                "step's keys and values. Call .eval() first"
+            )
         self.memory = as_packed(memory, memory_lengths, "memory", "memory_lengths")
         self.beams, self._decoder = beams, decoder
         self._cache = Cache(len(self.memory), beams, self.memory.values.device) if cache else None
@@ -55,6 +61,12 @@ class Decoding:
         shape = (len(self.memory), self.beams)
         if not isinstance(x, Tensor) or x.shape[:2] != shape:
             raise ValueError(f"x must be [items, beams, ...] = {list(shape)}, got {describe(x)}")
+        dim = getattr(self._decoder, "input_dim", None)
+        if dim is not None and x.shape[2:] != (dim,):
+            raise ValueError(
+                f"x must be [items, beams, dim] = {[*shape, dim]}, got {describe(x)}. "
+                "To step on tokens, give Decoding a model's decode"
+            )
         if self._cache is not None:
             context = Context(cache=self._cache, recordings=())
             try:
@@ -82,10 +94,12 @@ class Decoding:
             raise ValueError(
                 f"parents must be [items, beams] = {list(shape)}, got {describe(parents)}"
             )
+        _check_indices("parents", parents, self.beams)
         kept = None
         if items is not None:
-            self.memory = self._memory_of(items)
-            kept = torch.as_tensor(items, dtype=torch.long, device=parents.device)
+            kept = torch.as_tensor(items, dtype=None if len(items) else torch.long)
+            _check_indices("items", kept, len(self.memory))
+            self.memory, kept = self._memory_of(kept.tolist()), kept.to(parents.device)
         if self._cache is not None:
             self._cache.select(parents, kept)
         elif self._prefixes is not None:
@@ -97,3 +111,11 @@ class Decoding:
         if not len(items):
             return pack(self.memory.values[:0, None])
         return pack([every[item] for item in items])
+
+
+def _check_indices(name: str, indices: Tensor, count: int) -> None:
+    if indices.dtype not in (torch.long, torch.int):
+        raise TypeError(f"{name} must hold integer indices, got {describe(indices)}")
+    for index in indices.flatten().tolist():
+        if not 0 <= index < count:
+            raise ValueError(f"{name} must hold indices from 0 to {count - 1}, got {index}")

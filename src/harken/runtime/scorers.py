@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harken.core.checks import check_counts, check_probabilities
+from harken.core.checks import check_counts, check_probabilities, describe
 from harken.core.packed import Packed
+from harken.ops.dispatch import at_least_float32
 
 
 class Scoring(Protocol):
@@ -55,6 +56,8 @@ class CTCPrefixScorer(Scorer):
     def __init__(
         self, head: Callable[[Tensor], Tensor], *, weight: float = 0.3, blank: int = 0
     ) -> None:
+        if not callable(head):
+            raise TypeError(f"head must be a layer from frames to CTC logits, got {describe(head)}")
         check_probabilities(weight=weight)
         check_counts(blank=blank, minimum=0)
         if weight == 1:
@@ -75,8 +78,11 @@ class _CTCPrefixes:
     def __init__(self, logits: Packed, beams: int, blank: int) -> None:
         if blank >= logits.values.shape[1]:
             raise ValueError(f"blank must index the {logits.values.shape[1]} logits, got {blank}")
+        scores = logits.values.log_softmax(-1, dtype=at_least_float32(logits.values.dtype))
+        if scores.isnan().any():
+            raise ValueError("the CTC head gave NaN scores. Check the input and the weights")
         # Differences of cumulative sums cannot hold minus infinity.
-        scores = logits.values.float().log_softmax(-1).clamp(min=-1e4)
+        scores = scores.clamp(min=-1e4)
         self._scores = logits.layout.pad(scores).mT.contiguous()
         self._blank, self._lengths, self._real = blank, logits.lengths, logits.layout.real
         self._in_blank = _running(self._scores[:, None, blank]).repeat(1, beams, 1)

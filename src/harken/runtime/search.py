@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from numbers import Real
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harken.core.checks import check_counts, check_instance
+from harken.core.checks import check_counts, check_instance, describe
 from harken.ops.dispatch import at_least_float32
 from harken.runtime.decoding import Decoding
 from harken.runtime.scorers import Scorer, Scoring
@@ -47,6 +48,10 @@ class Search:
         check_counts(beams=self.beams, n_best=self.n_best)
         if self.n_best > self.beams:
             raise ValueError(f"n_best={self.n_best} needs as many beams, got beams={self.beams}")
+        if not isinstance(self.length_penalty, Real) or not math.isfinite(self.length_penalty):
+            raise ValueError(
+                f"length_penalty must be a finite number, got {describe(self.length_penalty)}"
+            )
         check_instance("scorers", self.scorers, Sequence, "[harken.CTCPrefixScorer(head)]")
         for scorer in self.scorers:
             check_instance("each of scorers", scorer, Scorer, "harken.CTCPrefixScorer(head)")
@@ -104,7 +109,14 @@ class Search:
         if scorings:
             gains *= math.prod(scorer.decoder_weight for scorer in self.scorers)
         for weight, scoring in scorings:
-            gains += weight * scoring.step(tokens, candidates)
+            opinion = scoring.step(tokens, candidates)
+            if not isinstance(opinion, Tensor) or opinion.shape != candidates.shape:
+                raise ValueError(
+                    f"{type(scoring).__name__}.step must score each candidate, "
+                    f"{list(candidates.shape)}, got {describe(opinion)}. For scores over the "
+                    "vocabulary return scores.gather(2, candidates)"
+                )
+            gains += weight * opinion
         return candidates, gains
 
     def _advance(

@@ -1,0 +1,129 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import harken
+from harken import Window
+from tests import reference
+from tests.layers.test_attention import POSITIONS, frames
+
+transformer = partial(harken.TransformerDecoder, dim=8, num_layers=2, num_heads=2)
+
+
+def attention(**options):
+    return partial(harken.MultiHeadAttention, **options)
+
+
+def recurrent(kind, **options):
+    return harken.RecurrentDecoder(dim=8, attention=kind(dim=8), **options)
+
+
+class RunningSum(harken.SequenceModule):
+    def compute(self, x, context):
+        return x.with_values(torch.cat([item.cumsum(0) for item in x.unbind()]))
+
+
+CACHED = {
+    **{f"{p}": partial(transformer, positions=p) for p in POSITIONS},
+    **{
+        f"cross {p}": partial(transformer, cross_attention=attention(positions=p))
+        for p in POSITIONS[:3]
+    },
+    "local": partial(transformer, positions="relative", window=Window.causal(3)),
+    "shared": lambda: harken.CrossStack([transformer().blocks[0]] * 2),
+    "gru": partial(recurrent, harken.LocationAwareAttention),
+    "lstm": partial(recurrent, harken.ContentAttention, cell="lstm", num_layers=2),
+    "rnn": partial(recurrent, harken.KeyValueAttention, cell="rnn"),
+}
+UNCACHED = {
+    "convolution": partial(transformer, feed_forward=harken.ConvolutionalFeedForward),
+    "extra key": partial(transformer, attention=attention(learned_key=True)),
+    "chunks": partial(transformer, window=Window.chunked(2)),
+    "step attention": partial(transformer, cross_attention=harken.LocationAwareAttention),
+    "user's block": partial(transformer, feed_forward=lambda: RunningSum()),
+}
+
+
+@torch.no_grad()
+def follow(decoder, steps, beams, **options):
+    """Step, with random parents and items, and compare with whole prefixes. Count the rows run."""
+    decoder, memories = reference.randomized(decoder.double()), frames(5, 0, 9)
+    decoding = harken.Decoding(decoder, harken.pack(memories), beams=beams, **options)
+    prefixes, rows = torch.zeros(3, beams, 0, 8, dtype=torch.float64), []
+    decoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0].values)))
+    for time in range(steps):
+        x = torch.randn(len(memories), beams, 8, dtype=torch.float64)
+        y, last_rows = decoding.step(x), rows[-1]
+        prefixes = torch.cat([prefixes, x[:, :, None]], 2)
+        if time % 8 == 0 or time == steps - 1:
+            memory = harken.pack([m for m in memories for _ in range(beams)])
+            whole = decoder(harken.pack(prefixes.flatten(0, 1)), memory=memory)
+            assert_close(y.flatten(0, 1), whole.padded()[:, -1])
+        items = [2, 0] if time == steps // 2 else None
+        if items:
+            memories, prefixes = [memories[item] for item in items], prefixes[items]
+        parents = torch.randint(beams, (len(memories), beams))
+        decoding.select(parents, items)
+        prefixes = torch.stack([old[p] for old, p in zip(prefixes, parents, strict=True)])
+    return last_rows
+
+
+@pytest.mark.parametrize("name", CACHED)
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_step_runs_one_row_per_hypothesis_and_equals_the_whole_prefix(name, beams):
+    assert follow(CACHED[name](), steps=43, beams=beams) == 2 * beams
+
+
+@pytest.mark.parametrize("name", UNCACHED)
+def test_a_decoder_that_cannot_be_cached_runs_whole_prefixes(name):
+    assert follow(UNCACHED[name](), steps=5, beams=2) == 2 * 2 * 5
+
+
+def test_the_cache_can_be_turned_off():
+    assert follow(transformer(), steps=5, beams=2, cache=False) == 2 * 2 * 5
+
+
+def test_the_memory_is_projected_once_for_all_steps_and_beams():
+    decoder, rows = transformer().eval(), []
+    key = decoder.blocks[0].cross_attention.key
+    key.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    decoding = harken.Decoding(decoder, torch.randn(2, 9, 8), [9, 4], beams=3)
+    for _ in range(3):
+        decoding.step(torch.randn(2, 3, 8))
+    assert rows == [13]
+
+
+@pytest.mark.parametrize("name", ["relative", "gru"])
+@pytest.mark.parametrize("cache", [True, False])
+def test_a_step_on_no_items(name, cache):
+    decoding = harken.Decoding(CACHED[name]().eval(), torch.randn(1, 4, 8), beams=2, cache=cache)
+    decoding.step(torch.randn(1, 2, 8))
+    decoding.select(torch.zeros(0, 2, dtype=torch.long), [])
+    assert decoding.step(torch.randn(0, 2, 8)).shape == (0, 2, 8)
+
+
+def test_training_mode_is_refused():
+    with pytest.raises(ValueError, match=r"Call \.eval\(\)"):
+        harken.Decoding(transformer(), torch.randn(1, 4, 8))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda d: d.step(torch.ones(2, 8)), r"x must be \[items, beams, \.\.\.\] = \[2, 2\]"),
+        (lambda d: d.step(torch.ones(2, 2).long()), "To step on tokens"),
+        (lambda d: d.select(torch.zeros(1, 2).long()), r"parents must be \[items, beams\]"),
+        (lambda d: d.select(torch.zeros(2, 2)), "parents must hold integer"),
+        (lambda d: d.select(torch.tensor([[0, 2]]), [0]), "parents must hold .* 0 to 1, got 2"),
+        (lambda d: d.select(torch.tensor([[0, 1]]), [2]), "items must hold .* 0 to 1, got 2"),
+        (lambda d: d.select(torch.zeros(2, 2).long(), [True, False]), "items must hold integer"),
+    ],
+)
+def test_a_bad_call_is_named_and_changes_nothing(call, message):
+    decoder, memory, x = transformer().eval(), torch.randn(2, 4, 8), torch.randn(2, 2, 8)
+    decoding = harken.Decoding(decoder, memory, beams=2)
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(decoding)
+    assert_close(decoding.step(x)[:, :1], decoder(x[:, :1], memory=memory))
