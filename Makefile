@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test parity lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses 2
+
+# Hypothesis's plugin looks into every imported module, which sets off SpeechBrain's lazy imports.
+parity: $(VENV)/.peers
+	$(BIN)/python -m pytest --quiet --numprocesses 2 -p no:hypothesispytest tests/parity
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -6,10 +6,10 @@ import warnings
 
 import torch
 
-from benchmarks import encoders
+from benchmarks import encoders, layers, recognisers
 from benchmarks.harness import machine, measure
 
-SUITES = (encoders,)
+SUITES = (encoders, layers, recognisers)
 
 
 def main() -> None:

@@ -28,6 +28,16 @@ def _speechbrain_conformer(positions: str, dim: int, heads: int) -> Pair:
     return ours, peer, lambda b: peer(b.x, src_key_padding_mask=b.padding, pos_embs=table(b.x))[0]
 
 
+def _speechbrain_branchformer(dim: int, heads: int) -> Pair:
+    from speechbrain.lobes.models.transformer.Branchformer import BranchformerEncoder
+    from speechbrain.nnet.attention import RelPosEncXL
+
+    peer = BranchformerEncoder(LAYERS, dim, heads, dropout=DROPOUT, csgu_linear_units=6 * dim)
+    table = RelPosEncXL(dim)
+    ours = harken.BranchformerEncoder(dim=dim, num_layers=LAYERS, num_heads=heads, dropout=DROPOUT)
+    return ours, peer, lambda b: peer(b.x, src_key_padding_mask=b.padding, pos_embs=table(b.x))[0]
+
+
 def _torchaudio_conformer(dim: int, heads: int) -> Pair:
     from torchaudio.models import Conformer
 
@@ -65,6 +75,7 @@ ENCODERS = {
     "conformer-relative": ("SpeechBrain", partial(_speechbrain_conformer, "relative")),
     "conformer-rotary": ("SpeechBrain", partial(_speechbrain_conformer, "rotary")),
     "conformer-plain": ("torchaudio", _torchaudio_conformer),
+    "branchformer": ("SpeechBrain", _speechbrain_branchformer),
     "transformer-pre": ("torch.nn", partial(_torch_transformer, True)),
     "transformer-post": ("torch.nn", partial(_torch_transformer, False)),
 }

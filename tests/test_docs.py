@@ -13,9 +13,14 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_examples_run(name):
-    code = "\n".join(PAGES[name])
-    if "speechbrain" in code:
-        pytest.importorskip("speechbrain")
-    exec(compile(code, name, "exec"), {"__name__": "example"})
+NEED_PEERS = [name for name in PAGES if name in ("speechbrain.md", "slp.md")]
+
+
+def run(name):
+    exec(compile("\n".join(PAGES[name]), name, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if name not in NEED_PEERS])
+def test_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(name)

@@ -14,6 +14,7 @@ from harken.core.module import CrossModule, ResizingModule, SequenceModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording, record
 from harken.core.window import Window
+from harken.interop import accelerate, convert
 from harken.layers.alignment import ContentAttention, KeyValueAttention, LocationAwareAttention
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.basic import Dropout, Linear
@@ -86,7 +87,9 @@ __all__ = [
     "TransformerEncoder",
     "Unsupported",
     "Window",
+    "accelerate",
     "attention_route",
+    "convert",
     "ctc_greedy",
     "ctc_loss",
     "masks",

@@ -58,15 +58,21 @@ def apply(part: nn.Module | None, x: Packed, context: Context, **inputs: Any) ->
 
 def check_joins(first: nn.Module | None, second: nn.Module, names: tuple[str, str]) -> None:
     """Require one part's output to be as wide as the next one's input, where both say."""
-    gives = getattr(first, "out_features", getattr(first, "dim", None))
-    takes = input_dim(second)
-    if isinstance(first, Module | nn.Linear) and None not in (gives, takes) and gives != takes:
+    gives, takes = declared_dim(first), input_dim(second)
+    if None not in (gives, takes) and gives != takes:
         raise ValueError(f"{names[0]} gives {gives} features, but {names[1]} takes {takes}")
 
 
 def input_dim(part: nn.Module) -> int | None:
     """The features that a part takes, where it says."""
     return part.in_features if isinstance(part, nn.Linear) else getattr(part, "input_dim", None)
+
+
+def declared_dim(part: nn.Module | None, default: int | None = None) -> int | None:
+    """The features that a part gives, where it says."""
+    if isinstance(part, nn.Linear):
+        return part.out_features
+    return getattr(part, "dim", default) if isinstance(part, Module) else None
 
 
 def output_dim(part: nn.Module, dim: int | None) -> int:

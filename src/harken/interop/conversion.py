@@ -1,0 +1,174 @@
+"""Build harken's twin of a peer's module, and say where each of its weights comes from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from harken.core.checks import check_instance
+from harken.core.errors import Unsupported
+
+M = TypeVar("M", bound=nn.Module)
+Fold = Callable[[Tensor], Tensor]
+Converter = Callable[[Any, "Conversion"], nn.Module]
+C = TypeVar("C", bound=Converter)
+
+_CONVERTERS: dict[str, Converter] = {}
+_COMPUTING = frozenset(("forward", "encode", "decode", "forward_step", "_sa_block", "_ff_block"))
+
+
+def convert(module: nn.Module) -> Any:
+    """Return a harken module that gives ``module``'s numbers, with copies of its weights.
+
+    It keeps dtype, device, mode, frozen flags and shared weights, but no hooks. It is called as
+    every harken module is: batch first, with lengths.
+
+    >>> peer = torch.nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()
+    >>> x = torch.randn(1, 5, 8)
+    >>> torch.allclose(convert(peer)(x), peer(x), atol=1e-5)
+    True
+    """
+    conversion = Conversion(module)
+    copies: dict[tuple[int, Fold | None], Tensor] = {}
+    for link in conversion.links:
+        source = getattr(link.peer, link.source)
+        if (key := (id(source), link.fold)) not in copies:
+            copy = link.read().detach().clone(memory_format=torch.contiguous_format)
+            is_weight = link.name in link.owner._parameters
+            copies[key] = nn.Parameter(copy, source.requires_grad) if is_weight else copy
+        link.write(copies[key])
+    return conversion.result
+
+
+def converts(*kinds: str | type) -> Callable[[C], C]:
+    """Register the converter of classes, given as they are or by their full names."""
+
+    def register(converter: C) -> C:
+        for kind in kinds:
+            _CONVERTERS[kind if isinstance(kind, str) else full_name(kind)] = converter
+        return converter
+
+    return register
+
+
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def known_kind(peer: nn.Module) -> str | None:
+    """The name of the class with a converter that ``peer`` computes as, if there is one."""
+    if _COMPUTING & vars(peer).keys():
+        return None
+    for kind in type(peer).__mro__:
+        if full_name(kind) in _CONVERTERS:
+            return full_name(kind)
+        if _COMPUTING & vars(kind).keys() and "_harken_peer" not in vars(kind):
+            return None
+    return None
+
+
+class Link(NamedTuple):
+    """One tensor of ours, and the peer's tensor that it is folded from."""
+
+    owner: nn.Module
+    name: str
+    peer: nn.Module
+    source: str
+    fold: Fold | None
+
+    def read(self) -> Tensor:
+        tensor = getattr(self.peer, self.source)
+        return tensor if self.fold is None else self.fold(tensor)
+
+    def write(self, tensor: Tensor) -> None:
+        owner: Any = self.owner
+        (owner._parameters if self.name in owner._parameters else owner._buffers)[self.name] = (
+            tensor
+        )
+
+
+class Conversion:
+    """What converters work with. Their modules hold no data until the links are written.
+
+    Attributes:
+        result: The twin of the root.
+        links: One for each of its parameters and buffers.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        check_instance("module", root, nn.Module, "torch.nn.TransformerEncoder(...)")
+        self.links: list[Link] = []
+        self._names = {module: name for name, module in root.named_modules()}
+        self._twins: dict[nn.Module, Any] = {}
+        self._moded: set[nn.Module] = set()
+        self._accounted: set[int] = set()
+        with torch.device("meta"):
+            self.result = self.part(root)
+        tensors = (*root.named_parameters(), *root.named_buffers())
+        if left := [name for name, tensor in tensors if id(tensor) not in self._accounted]:
+            self.refuse(root, f"harken has no place for {', '.join(left)}")
+
+    def part(self, peer: Any, converter: Converter | None = None) -> Any:
+        """The twin of a part, by its own converter or by one that suits its place. None stays."""
+        if peer is not None and peer not in self._twins:
+            kind = known_kind(peer)
+            if kind is None and converter is None:
+                self.refuse(
+                    peer,
+                    "it has a forward that harken does not know. Convert its parts one by one, "
+                    "and call them from a module of your own",
+                )
+            self._twins[peer] = twin = (converter or _CONVERTERS[kind or ""])(peer, self)
+            for module in set(twin.modules()) - self._moded:
+                module.training = peer.training
+                self._moded.add(module)
+        return self._twins.get(peer)
+
+    def graft(self, ours: M, **parts: nn.Module | None) -> M:
+        """Replace children of ``ours`` by the twins of a peer's parts."""
+        for name, part in parts.items():
+            setattr(ours, name, self.part(part))
+        return ours
+
+    def link(
+        self, ours: nn.Module, name: str, peer: nn.Module, source: str, fold: Fold | None = None
+    ) -> None:
+        """Fill a tensor of ours from one of the peer's, unless that is None."""
+        if getattr(peer, source) is not None:
+            self.links.append(Link(ours, name, peer, source, fold))
+            self.discard(getattr(peer, source))
+
+    def link_all(self, ours: M, peer: nn.Module, weight: Fold | None = None) -> M:
+        """Link the peer's own tensors under their names, and fold the one called weight."""
+        for name in (*ours._parameters, *ours._buffers):
+            self.link(ours, name, peer, name, weight if name == "weight" else None)
+        return ours
+
+    def discard(self, tensor: Tensor) -> None:
+        """Account for a tensor that the twin does without."""
+        self._accounted.add(id(tensor))
+
+    def dropout(self, *dropouts: Any) -> Any:
+        """The one dropout layer that serves for several of a block's."""
+        for dropout in dropouts:
+            if (self.part(dropout).p, dropout.training) != (dropouts[0].p, dropouts[0].training):
+                self.refuse(dropout, "harken has one dropout for a block, but these differ")
+        return dropouts[0]
+
+    def expect(self, peer: Any, kind: type | str) -> Any:
+        """Require a part that is read directly to be what it was built as."""
+        name = kind if isinstance(kind, str) else full_name(kind)
+        if name not in (known_kind(peer), full_name(type(peer))):
+            self.refuse(peer, f"its place needs a {name}")
+        return peer
+
+    def unpack(self, sequence: Any, count: int) -> list[Any]:
+        """The layers of a `torch.nn.Sequential` that has not been changed."""
+        if len(self.expect(sequence, nn.Sequential)) != count:
+            self.refuse(sequence, f"it was built with {count} layers, and has {len(sequence)}")
+        return list(sequence)
+
+    def refuse(self, peer: nn.Module, reason: str) -> NoReturn:
+        place = f" at {self._names[peer]}" if self._names.get(peer) else ""
+        raise Unsupported(f"cannot convert {full_name(type(peer))}{place}: {reason}")

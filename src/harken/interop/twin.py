@@ -1,0 +1,131 @@
+"""harken's twin of a peer's encoder, which reads the peer's weights anew on each call."""
+
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from harken.blocks.conformer import ConformerBlock
+from harken.core.context import Context
+from harken.core.errors import Unsupported
+from harken.core.masks import union, with_four_axes
+from harken.core.recorder import Recording
+from harken.core.window import FULL, Window
+from harken.interop import peer_masks
+from harken.interop.conversion import Conversion
+from harken.layers.basic import has_hooks
+from harken.layers.convolution import Convolution
+from harken.layers.hypermixing import HyperMixing
+from harken.layers.positions import RelativePositions, RotaryPositions
+
+_SCHEMES = {RelativePositions: "relative", RotaryPositions: "rotary", HyperMixing: "hypermixing"}
+
+
+class _Call(NamedTuple):
+    """What a peer's call says that harken's calls have no keyword for."""
+
+    convolution_window: Window
+    table: Any
+
+
+_call: ContextVar[_Call] = ContextVar("call")
+_twins: WeakKeyDictionary[nn.Module, tuple[list[Any], "Twin"]] = WeakKeyDictionary()
+
+
+def twin_of(peer: nn.Module) -> "Twin":
+    """The twin, built again if the peer's parts, modes or rates have changed."""
+    parts = list(peer.modules())[1:]
+    state: list[Any] = [peer.training, vars(peer).get("layerdrop_prob")]
+    for part in parts:
+        if has_hooks(part) or part._backward_hooks:
+            raise Unsupported(f"a hook watches its {type(part).__name__}, and would not be called")
+        settings = vars(part)
+        state += part, type(part), part.training, settings.get("p"), settings.get("dropout")
+        state.append(settings.get("forward"))
+    known = _twins.get(peer)
+    if known is None or known[0] != state:
+        known = _twins[peer] = state, Twin(peer)
+    return known[1]
+
+
+class Twin:
+    """Takes the masks of `torch.nn` and SpeechBrain.
+
+    Attributes:
+        scheme: ``"relative"``, ``"rotary"``, ``"hypermixing"`` or None.
+        takes_chunks: Whether the peer has a chunked form of its convolution.
+    """
+
+    def __init__(self, peer: nn.Module) -> None:
+        conversion = Conversion(peer)
+        self._encoder, self._links = conversion.result, conversion.links
+        parts = list(self._encoder.modules())
+        self.scheme = next((_SCHEMES[type(m)] for m in parts if type(m) in _SCHEMES), None)
+        conformer = any(isinstance(part, ConformerBlock) for part in parts)
+        self.takes_chunks = conformer and all(m.future for m in parts if isinstance(m, Convolution))
+        # These zero the hidden frames too, which a mask on attention cannot say.
+        self._takes_holes = not conformer and self.scheme != "hypermixing"
+        for part in parts:
+            if isinstance(part, RelativePositions):
+                part.signed, part.table = True, _callers_table
+            if isinstance(part, Convolution):
+                part.register_forward_pre_hook(_set_window, with_kwargs=True)
+
+    def recording(self, maps: bool) -> Recording:
+        return Recording(self._encoder, attention=maps)
+
+    def run(
+        self,
+        x: Tensor,
+        pairs: Tensor | None,
+        padding: Tensor | None,
+        chunks: Window = FULL,
+        table: Tensor | None = None,
+        recording: Recording | None = None,
+    ) -> Tensor:
+        """Encode ``[batch, time, dim]``. ``chunks`` is the window of the convolutions."""
+        options = self._read_masks(x, pairs, padding, chunks)
+        for link in self._links:
+            link.write(link.read())
+        token = _call.set(_Call(chunks, table))
+        try:
+            context = Context(recordings=() if recording is None else (recording,))
+            return self._encoder(x, context=context, **options)
+        finally:
+            _call.reset(token)
+
+    def _read_masks(
+        self, x: Tensor, pairs: Tensor | None, padding: Tensor | None, guess: Window
+    ) -> dict[str, Any]:
+        lengths = window = None
+        masks, biases = [], []
+        if x.dim() != 3 or x.shape[2] != self._encoder.input_dim:
+            raise Unsupported(f"the input has the shape {list(x.shape)}")
+        if padding is not None:
+            if padding.shape != x.shape[:2]:
+                raise Unsupported(f"the padding mask has the shape {list(padding.shape)}")
+            visible, bias = peer_masks.split(padding)
+            lengths = None if visible is None else peer_masks.as_lengths(visible)
+            if lengths is None and not self._takes_holes:
+                raise Unsupported("the padding mask hides more than the ends of items")
+            masks.append(None if visible is None or lengths is not None else visible[:, None])
+            biases += [] if bias is None else [bias[:, None]]
+        if pairs is not None:
+            pairs = pairs if pairs.dim() == 2 else pairs.unflatten(0, (len(x), -1))
+            visible, bias = peer_masks.split(pairs)
+            if visible is not None and visible.shape == (x.shape[1], x.shape[1]):
+                window = peer_masks.as_window(visible, guess)
+            masks.append(visible if window is None else None)
+            biases += [] if bias is None else [bias]
+        total = sum(map(with_four_axes, biases)) if biases else None
+        return {"lengths": lengths, "window": window, "mask": union(*masks), "bias": total}
+
+
+def _callers_table(distances: Tensor) -> Tensor:
+    table = _call.get().table
+    return table[(len(table) // 2 - distances).clamp(0, len(table) - 1)]
+
+
+def _set_window(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return args, kwargs | {"window": _call.get().convolution_window}
