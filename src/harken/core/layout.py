@@ -185,6 +185,11 @@ class Layout:
         return self.lengths.shape[0]
 
     @property
+    def is_single(self) -> bool:
+        """Whether there is one item, whose rows need no index. A graph must not assume so."""
+        return not is_compiling() and self._sizes is not None and len(self._sizes) == 1
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         """Frames per item, on the host. Traced code must use ``lengths`` instead."""
         if self._sizes is None:

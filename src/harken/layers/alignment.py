@@ -187,7 +187,9 @@ class ContentAttention(StepAttention):
         self.output = Linear(self.memory_dim, self.output_dim)
 
     def _scores(self, queries: Tensor, prepared: Prepared, previous: Tensor | None) -> Tensor:
-        return self.score(self._sums(queries, prepared, previous).tanh_())[..., 0] * self.sharpening
+        # tanh(x) is 2 sigmoid(2x) - 1, which is cheaper, and softmax does not see the constant.
+        gates = self._sums(queries, prepared, previous).mul_(2).sigmoid_()
+        return self.score(gates)[..., 0] * (2 * self.sharpening)
 
     def _sums(self, queries: Tensor, prepared: Prepared, previous: Tensor | None) -> Tensor:
         return prepared.keys[:, None] + queries[:, :, None]

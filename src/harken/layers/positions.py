@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from harken import ops
 from harken.core.checks import check_choice, check_counts, check_heads, describe
 from harken.core.errors import Unsupported
-from harken.core.layout import Layout
 from harken.core.module import Module
 from harken.core.packed import Packed
 from harken.layers.basic import Linear
@@ -47,7 +46,7 @@ class SinusoidalPositions(Positions):
     """
 
     def before_projection(self, x: Packed) -> Packed:
-        table = _sinusoid_rows(x.layout, x.values.shape[-1], 10_000.0, x.values.dtype)
+        table = _sinusoid_rows(x, 10_000.0, x.values.dtype)
         return x.with_values(x.values + table)
 
 
@@ -96,7 +95,7 @@ class RotaryPositions(Positions):
 
     def on_heads(self, x: Packed) -> Packed:
         dtype = at_least_float32(x.values.dtype)
-        table = _sinusoid_rows(x.layout, x.values.shape[-1], self.base, dtype)
+        table = _sinusoid_rows(x, self.base, dtype)
         return x.with_values(ops.rotate(x.values, table[:, None]))
 
 
@@ -144,10 +143,13 @@ class RelativePositions(Positions):
         q, layout = queries.values, queries.layout
 
         def embed() -> Tensor:
+            if self.table is None and self.signed:
+                return ops.sinusoid_range(-future, past + 1, self.dim, 10_000.0, q, q.dtype).flip(0)
             distances = past - torch.arange(past + future + 1, device=q.device)
             distances = distances if self.signed else distances.abs()
             if self.table is None:
-                return ops.sinusoids(distances, self.dim, dtype=q.dtype)
+                most = torch.sym_max(past, future)
+                return ops.sinusoid_range(0, most + 1, self.dim, 10_000.0, q, q.dtype)[distances]
             rows = self.table(distances)
             if rows.dim() != 2 or rows.shape[1] != self.dim:
                 raise ValueError(f"table must give [distances, {self.dim}], got {describe(rows)}")
@@ -204,11 +206,13 @@ def make_positions(
     return RotaryPositions()
 
 
-def _sinusoid_rows(layout: Layout, dim: int, base: float, dtype: torch.dtype) -> Tensor:
+def _sinusoid_rows(x: Packed, base: float, dtype: torch.dtype) -> Tensor:
+    layout, dim = x.layout, x.values.shape[-1]
+
     def build() -> Tensor:
         if layout.starts is not None:
             return ops.sinusoids(layout.times, dim, base=base, dtype=dtype)
-        times = torch.arange(layout.longest, device=layout.device)
-        return ops.sinusoids(times, dim, base=base, dtype=dtype).index_select(0, layout.positions)
+        table = ops.sinusoid_range(0, layout.longest, dim, base, x.values, dtype)
+        return table if layout.is_single else table.index_select(0, layout.positions)
 
     return layout.cached(("sinusoids", dim, base, dtype), build)

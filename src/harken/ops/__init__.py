@@ -5,7 +5,7 @@ from harken.ops.convolve import convolve
 from harken.ops.dropout import dropout
 from harken.ops.items import State, map_items, scan
 from harken.ops.linear import linear
-from harken.ops.sinusoids import rotate, sinusoids
+from harken.ops.sinusoids import rotate, sinusoid_range, sinusoids
 from harken.ops.softmax import masked_softmax
 
 __all__ = [
@@ -23,5 +23,6 @@ __all__ = [
     "masked_softmax",
     "rotate",
     "scan",
+    "sinusoid_range",
     "sinusoids",
 ]

@@ -9,7 +9,8 @@ from torch import Tensor
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.window import FULL, Time, Window
-from harken.ops.dispatch import needs_gradient, round_rows
+from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
+from harken.ops.linear import linear
 
 
 class _Line(NamedTuple):
@@ -70,21 +71,37 @@ def _convolve_line(
     reflect: bool = False,
 ) -> Packed:
     taps = weight.shape[2]
+    if x.layout.is_single and chunk is None and stride == 1 and x.layout.total > taps * reflect:
+        frames = x.values
+        before, after = (frames.new_zeros(n, *frames.shape[1:]) for n in (past, taps - 1 - past))
+        if reflect:
+            before, after = frames[1 : past + 1].flip(0), frames[-len(after) - 1 : -1].flip(0)
+        filler = frames.new_zeros(round_rows(len(frames)) - len(frames), *frames.shape[1:])
+        values = _slide(torch.cat([before, frames, after, filler]), weight, bias, 1, groups)
+        return Packed(values[: len(frames)], x.layout)
     shape = (taps, past, stride, chunk, reflect)
     line = x.layout.cached(("line", *shape), lambda: _lay_out(x.layout, *shape))
-    flat = weight.dim() == 3
     values = x.values.new_zeros(line.size, *x.values.shape[1:])
     values.index_put_((line.inputs,), x.values)
     if line.mirror is not None:
         values.index_put_(line.mirror[:1], values.index_select(0, line.mirror[1]))
+    values = _slide(values, weight, bias, stride, groups)
+    return Packed(values.index_select(0, line.outputs), line.layout)
+
+
+def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, groups: int) -> Tensor:
+    """Convolve one line over time, without padding it."""
+    flat = weight.dim() == 3
+    if flat and groups == 1 and is_plain_cpu(values):
+        # As one product, the weight is not laid out anew on every call.
+        return linear(values.unfold(0, weight.shape[2], stride).flatten(1), weight.flatten(1), bias)
     if flat:
         # With time across the image oneDNN is faster, but its weight gradient is many times slower.
         axis = 1 if needs_gradient(weight) else 0
         values, weight = values.unsqueeze(axis), weight.unsqueeze(2 + axis)
     padding = 0 if flat else (0, weight.shape[3] // 2)
     image = F.conv2d(values[None].permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups)
-    values = image.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)
-    return Packed(values.index_select(0, line.outputs), line.layout)
+    return image.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)
 
 
 def _lay_out(

@@ -11,16 +11,26 @@ from torch.autograd import forward_ad
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_PLAIN = (Tensor, nn.Parameter)
+
 
 def is_plain_cpu(*tensors: Tensor, watched: bool = False) -> bool:
-    """Whether these are ordinary CPU tensors, which no tracer or transform is watching.
+    """Whether these are `is_plain` and on the CPU."""
+    return tensors[0].is_cpu and is_plain(*tensors, watched=watched)
+
+
+def is_plain(*tensors: Tensor, watched: bool = False) -> bool:
+    """Whether these are ordinary tensors on one kind of device, which no tracer is watching.
 
     ``watched`` allows a dispatch mode, such as that of selective checkpointing.
     """
+    if torch.compiler.is_compiling():
+        return False
+    for x in tensors:
+        if type(x) not in _PLAIN or x.is_cpu != tensors[0].is_cpu:
+            return False
     return (
-        not torch.compiler.is_compiling()
-        and all(type(x) in (Tensor, nn.Parameter) and x.is_cpu for x in tensors)
-        and not is_transformed()
+        not is_transformed()
         and (watched or not torch._C._len_torch_dispatch_stack())
         and not torch._C._is_tracing()
     )
@@ -53,10 +63,10 @@ def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def round_rows(rows: int, *, down: bool = False) -> int:
-    """Round up, or down, to one of eight sizes per doubling.
+    """Round more than 32 rows up, or down, to one of eight sizes per doubling.
 
     oneDNN builds and keeps a kernel for each shape that it meets. With new lengths on every
     step, that costs milliseconds per call and gigabytes per run.
     """
-    step = max(1 << max(rows.bit_length() - 4, 0), 16)
+    step = 1 if rows <= 32 else max(1 << (rows.bit_length() - 4), 16)
     return (rows // step if down else -(-rows // step)) * step

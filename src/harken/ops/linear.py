@@ -10,12 +10,14 @@ from torch import Tensor
 
 from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
 
-# Below these sizes, oneDNN's cost per call and the filler rows outweigh its gain.
-_ONEDNN_MIN_ROWS = 16
+# Below these sizes, oneDNN's cost per call outweighs its gain.
 _ONEDNN_MIN_MULTIPLICATIONS = 1 << 22
-# Within these, MKL on AMD processors makes poor use of its threads.
+_ONEDNN_MIN_TRAINING_ROWS = 16
+# With few rows, MKL on AMD processors reads a large weight with one thread only. It uses all of
+# them if the factors are swapped, or the weight is split.
+_LARGE_WEIGHT = 1 << 18
+_SWAP_MAX_ROWS = 4
 _SPLIT_MAX_ROWS = 128
-_SPLIT_MIN_WEIGHTS = 1 << 18
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,12 +28,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or x.dim() != 2 or not _is_amd():
         return F.linear(x, weight, bias)
     rows, weights = x.shape[0], weight.numel()
-    large = rows >= _ONEDNN_MIN_ROWS and rows * weights >= _ONEDNN_MIN_MULTIPLICATIONS
-    if large and _onednn_wins() and _is_plain_product(x, weight, bias):
+    large = rows * weights >= _ONEDNN_MIN_MULTIPLICATIONS
+    if needs_gradient(x, weight, bias):
+        if large and rows >= _ONEDNN_MIN_TRAINING_ROWS and _suits_onednn(x, weight, bias):
+            return _Product.apply(x, weight, bias, False)
+        return F.linear(x, weight, bias)
+    if (
+        1 < rows <= _SWAP_MAX_ROWS
+        and weights >= _LARGE_WEIGHT // 4
+        and _is_plain_product(x, weight, bias)
+    ):
+        y = torch.mm(weight, x.T).T.contiguous()
+        return y if bias is None else y.add_(bias)
+    if (large or weights >= _LARGE_WEIGHT) and _suits_onednn(x, weight, bias):
         return _multiply(x, weight, bias)
-    if weights >= _SPLIT_MIN_WEIGHTS and 0 < rows <= _SPLIT_MAX_ROWS:
+    if weights >= _LARGE_WEIGHT and 0 < rows <= _SPLIT_MAX_ROWS:
         parts = math.gcd(torch.get_num_threads(), weight.shape[0])
-        if parts > 1 and not needs_gradient(x, weight, bias) and _is_plain_product(x, weight, bias):
+        if parts > 1 and _is_plain_product(x, weight, bias):
             return _split_product(x, weight, bias, parts)
     return F.linear(x, weight, bias)
 
@@ -49,13 +62,19 @@ def _onednn_wins() -> bool:
     )
 
 
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return _onednn_wins() and _is_plain_product(x, weight, bias)
+
+
 def _is_plain_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     tensors = (x, weight) if bias is None else (x, weight, bias)
+    for tensor in tensors:
+        if tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
+            return False
     return (
         weight.dim() == 2
         and x.shape[1] == weight.shape[1]
-        and (bias is None or bias.shape == weight.shape[:1])
-        and all(t.dtype == torch.float32 and t.layout == torch.strided for t in tensors)
+        and (bias is None or bias.shape == (weight.shape[0],))
         and is_plain_cpu(*tensors)
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
@@ -92,7 +111,7 @@ def _multiply(
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # The operator takes a transposed weight, but misreads a bias with strides.
-    if not weight.T.is_contiguous():
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
@@ -111,8 +130,8 @@ class _Product(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad_weight = None
-        # The first factor is copied to transpose it, so let that be the narrower one.
-        if needs_weight and grad.shape[1] <= x.shape[1]:
+        # The first factor is copied to transpose it. Swapping the factors copies the result.
+        if needs_weight and grad.numel() <= x.numel() + weight.numel():
             grad_weight = _multiply(grad.T, x.T, summed=True)
         elif needs_weight:
             grad_weight = _multiply(x.T, grad.T, summed=True).T

@@ -1,10 +1,15 @@
 """Sinusoid tables and rotation. Angles are computed in float64, so late frames stay exact."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from harken.core.checks import check_instance
-from harken.ops.dispatch import at_least_float32, is_plain_cpu
+from harken.ops.dispatch import at_least_float32, is_plain, is_plain_cpu
+
+# For items up to this long, making the table would be a noticeable part of a layer's time.
+_KEPT_TIMES = 512
 
 
 def sinusoids(
@@ -22,6 +27,23 @@ def sinusoids(
     angles = times.to(exact)[..., None] * base**exponents
     table = torch.stack([angles.sin().to(dtype), angles.cos().to(dtype)], dim=-1).flatten(-2)
     return table[..., :dim] if dim % 2 else table
+
+
+def sinusoid_range(
+    first: int, stop: int, dim: int, base: float, like: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """`sinusoids` of consecutive times, on the device of ``like``. Do not write to them."""
+    if not is_plain(like) or max(-first, stop) > _KEPT_TIMES:
+        times = torch.arange(first, stop, device=like.device)
+        return sinusoids(times, dim, base=base, dtype=dtype)
+    return _kept_table(dim, base, dtype, like.device)[_KEPT_TIMES + first : _KEPT_TIMES + stop]
+
+
+@functools.lru_cache(maxsize=8)
+def _kept_table(dim: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # Autograd refuses inference tensors.
+        times = torch.arange(-_KEPT_TIMES, _KEPT_TIMES, device=device)
+        return sinusoids(times, dim, base=base, dtype=dtype)
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:
