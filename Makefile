@@ -45,6 +45,6 @@ $(VENV)/.dev: $(VENV)/.demo
 # models do without them.
 $(VENV)/.peers: $(VENV)/.dev
 	$(INSTALL) --editable '.[peers]'
-	$(INSTALL) --no-deps speechbrain torchaudio
+	$(INSTALL) --no-deps slp speechbrain torchaudio
 	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@

@@ -6,10 +6,10 @@ import warnings
 
 import torch
 
-from benchmarks import encoders, layers, recognisers
+from benchmarks import encoders, layers, recognisers, slp
 from benchmarks.harness import machine, measure
 
-SUITES = (encoders, layers, recognisers)
+SUITES = (encoders, layers, recognisers, slp)
 
 
 def main() -> None:

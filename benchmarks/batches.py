@@ -15,6 +15,8 @@ SHAPES: dict[str, Callable[[random.Random], list[int]]] = {
     "one": lambda rng: [rng.randint(225, 275)],
     "tiny": lambda rng: [rng.randint(16, 24)],
     "many-short": lambda rng: [rng.randint(4, 24) for _ in range(200)],
+    "100-400": lambda rng: [rng.randint(100, 400) for _ in range(16)],
+    "about-20": lambda rng: [rng.randint(10, 24) for _ in range(16)],
     "long": lambda rng: [rng.randint(2950, 3050)],
 }
 

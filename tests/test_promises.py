@@ -14,6 +14,8 @@ SIZES = {"dim": 8, "num_layers": 1, "num_heads": 2}
 SCHEMES = ["relative", "rotary", "sinusoidal", "learned", None]
 WHOLE = ("windows_hide_the_future",)
 attention = partial(h.MultiHeadAttention, dim=8, num_heads=2)
+nystrom = partial(h.NystromAttention, dim=8, num_heads=2, num_landmarks=8)
+recurrent = partial(h.RecurrentEncoder, hidden_dim=8)
 feed_forward = partial(h.FeedForward, dim=8)
 
 
@@ -44,6 +46,21 @@ class Translator(h.CrossModule):
 
     def compute(self, x, memory, context):
         return self.model(memory, targets=x)
+
+
+class Fusion(nn.Module):
+    """Late fusion in the checker's terms: its modalities are x and the memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = h.LateFusion(
+            encoders={"a": h.TransformerEncoder(**SIZES), "b": recurrent(cell="gru")},
+            num_classes=3,
+            modality_dropout=h.ModalityDropout(),
+        )
+
+    def forward(self, x, lengths, memory, memory_lengths):
+        return self.model({"a": x, "b": memory}, {"a": lengths, "b": memory_lengths})
 
 
 class Case(NamedTuple):
@@ -86,7 +103,30 @@ CASES = [
         with_memory,
     ),
     Case(Translator(), lambda length: with_memory(length) | {"x": tokens(length)}),
-    Case(h.Stack([feed_forward(), attention()])),
+    Case(h.Stack([feed_forward(), h.ScaleNorm(8), h.GaussianNoise(std=0.1), attention()])),
+    Case(attention(value_kernel_size=5, output_dim=3)),
+    Case(h.SingleHeadAttention(dim=8, head_dim=4, output_dim=6), with_memory),
+    Case(nystrom(value_kernel_size=3, positions="rotary"), skipped=WHOLE),
+    Case(nystrom(segments="padded"), with_memory, WHOLE),
+    Case(h.TwoWayAttention(dim=8, num_heads=2, norm=nn.LayerNorm), with_memory, WHOLE),
+    Case(h.TwoLayer(dim=8, residual=True)),
+    *(Case(recurrent(cell=cell, num_layers=2)) for cell in ("lstm", "gru")),
+    *(Case(recurrent(cell=cell, bidirectional=True), skipped=WHOLE) for cell in ("lstm", "gru")),
+    *(Case(h.Pooling(mode=mode), skipped=WHOLE) for mode in ("max", "sum", "ends")),
+    Case(
+        h.PooledEncoder(
+            encoder=h.Stack([feed_forward()]), pooling=h.Pooling(attention=attention())
+        ),
+        skipped=WHOLE,
+    ),
+    Case(h.Classifier(encoder=recurrent(), head=h.TwoLayer(dim=8, output_dim=3)), skipped=WHOLE),
+    Case(
+        h.FrameClassifier(
+            encoder=recurrent(embedding=h.Embedding(vocab_size=9, dim=4)), num_classes=3
+        ),
+        tokens,
+    ),
+    Case(Fusion(), with_memory, WHOLE),
     Case(h.TransformerEncoder(**SIZES).blocks[0]),
     Case(h.ConformerEncoder(**SIZES).blocks[0]),
     Case(
@@ -97,7 +137,7 @@ CASES = [
         )
     ),
 ]
-BASES = {h.SequenceModule, h.CrossModule, h.ResizingModule, h.Positions}
+BASES = {h.SequenceModule, h.CrossModule, h.ResizingModule, h.ItemModule, h.Positions}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: type(case.module).__name__)

@@ -1,29 +1,35 @@
 """Attention, Transformer and Conformer blocks that never compute on padding."""
 
-from harken import ops, testing
+from harken import functional, ops, testing
 from harken.blocks.branchformer import BranchformerBlock, BranchformerEncoder
 from harken.blocks.conformer import ConformerBlock, ConformerEncoder
 from harken.blocks.decoder import DecoderBlock, TransformerDecoder
 from harken.blocks.recurrent_decoder import RecurrentDecoder
 from harken.blocks.stack import CrossStack, Stack
 from harken.blocks.transformer import TransformerBlock, TransformerEncoder
+from harken.blocks.two_way import TwoWayAttention
 from harken.core import masks
 from harken.core.context import Context
+from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
-from harken.core.module import CrossModule, ResizingModule, SequenceModule
+from harken.core.module import ItemModule, ResizingModule, SequenceModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording, record
 from harken.core.window import Window
 from harken.interop import accelerate, convert
 from harken.layers.alignment import ContentAttention, KeyValueAttention, LocationAwareAttention
 from harken.layers.attention import MultiHeadAttention
+from harken.layers.attention_kinds import NystromAttention, SingleHeadAttention
 from harken.layers.basic import Dropout, Linear
 from harken.layers.convolution import ConformerConvolution, Convolution, DepthwiseConvolution
 from harken.layers.embedding import Embedding
-from harken.layers.feed_forward import ConvolutionalFeedForward, FeedForward
+from harken.layers.feed_forward import ConvolutionalFeedForward, FeedForward, TwoLayer
 from harken.layers.gating import ConvolutionalGating
 from harken.layers.hypermixing import HyperMixing
-from harken.layers.norms import BatchNorm, ItemNorm
+from harken.layers.initialization import init_xavier
+from harken.layers.noise import GaussianNoise, ModalityDropout
+from harken.layers.norms import BatchNorm, ItemNorm, ScaleNorm
+from harken.layers.pooling import Pooling
 from harken.layers.positions import (
     LearnedPositions,
     Positions,
@@ -31,8 +37,11 @@ from harken.layers.positions import (
     RotaryPositions,
     SinusoidalPositions,
 )
+from harken.layers.recurrent import RecurrentEncoder
 from harken.layers.subsampling import ConvolutionalSubsampling
+from harken.models.classifiers import Classifier, FrameClassifier, PooledEncoder
 from harken.models.ctc import CTCModel, ctc_greedy, ctc_loss
+from harken.models.fusion import LateFusion
 from harken.models.seq2seq import SequenceToSequence
 from harken.ops import attention_route, rotate, sinusoids
 from harken.runtime.decoding import Decoding
@@ -45,6 +54,7 @@ __all__ = [
     "BranchformerEncoder",
     "CTCModel",
     "CTCPrefixScorer",
+    "Classifier",
     "ConformerBlock",
     "ConformerConvolution",
     "ConformerEncoder",
@@ -62,29 +72,42 @@ __all__ = [
     "Dropout",
     "Embedding",
     "FeedForward",
+    "FrameClassifier",
+    "GaussianNoise",
     "HyperMixing",
     "Hypothesis",
+    "ItemModule",
     "ItemNorm",
     "KeyValueAttention",
+    "LateFusion",
     "LearnedPositions",
     "Linear",
     "LocationAwareAttention",
+    "ModalityDropout",
     "MultiHeadAttention",
+    "NystromAttention",
     "Packed",
+    "PooledEncoder",
+    "Pooling",
     "Positions",
     "Recording",
     "RecurrentDecoder",
+    "RecurrentEncoder",
     "RelativePositions",
     "ResizingModule",
     "RotaryPositions",
+    "ScaleNorm",
     "Scorer",
     "SequenceModule",
     "SequenceToSequence",
+    "SingleHeadAttention",
     "SinusoidalPositions",
     "Stack",
     "TransformerBlock",
     "TransformerDecoder",
     "TransformerEncoder",
+    "TwoLayer",
+    "TwoWayAttention",
     "Unsupported",
     "Window",
     "accelerate",
@@ -92,6 +115,8 @@ __all__ = [
     "convert",
     "ctc_greedy",
     "ctc_loss",
+    "functional",
+    "init_xavier",
     "masks",
     "ops",
     "pack",

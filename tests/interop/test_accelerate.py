@@ -48,9 +48,10 @@ def test_masks_mean_what_they_meant(mask, padding):
     assert_close(*results, **CLOSE)
 
 
-def test_padding_is_not_read():
+@pytest.mark.parametrize("padding", [PADDING, HOLES])
+def test_padding_is_not_read(padding):
     x = torch.randn(3, 9, 16).masked_fill(PADDING[..., None], torch.nan)
-    assert pair()[0](x, src_key_padding_mask=PADDING).isfinite().all()
+    assert pair()[0](x, src_key_padding_mask=padding).isfinite().all()
 
 
 def test_time_first_and_unbatched_input():
@@ -72,8 +73,11 @@ def test_follows_changes_to_weights_types_and_modes():
     models[0](x.float())
     for model in models:
         model.double().layers[0].self_attn.in_proj_weight.data.mul_(2)
-        model.layers[1].activation = nn.Tanh()
     assert_close(models[0](x), models[1](x))
+    for name, value in (("activation", torch.tanh), ("norm_first", True)):
+        for model in models:
+            setattr(model.layers[1], name, value)
+        assert_close(models[0](x), models[1](x))
     assert not torch.allclose(models[0].train()(x), models[1](x))
 
 
@@ -93,6 +97,19 @@ def test_a_hook_is_still_called(caplog):
     ours(torch.randn(1, 4, 16))
     assert len(seen) == 1
     assert "a hook watches" in caplog.text
+
+
+def test_scripts_as_the_peer():
+    (ours, peer), x = pair(), torch.randn(2, 4, 16)
+    assert_close(torch.jit.script(ours)(x), peer(x))
+
+
+def test_no_reference_to_a_weight_outlives_a_call():
+    ours = pair()[0]
+    ours(torch.randn(2, 4, 16)).sum().backward()
+    weight = ours.layers[0].self_attn.in_proj_weight
+    torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros_like(weight)))
+    assert not weight.any()
 
 
 def test_compiles_and_converts():

@@ -93,8 +93,8 @@ def test_a_subclass_converts_unless_it_computes_differently():
         name = "same"
 
     class Doubling(nn.TransformerEncoderLayer):
-        def forward(self, x):
-            return 2 * super().forward(x)
+        def _ff_block(self, x):
+            return 2 * super()._ff_block(x)
 
     assert isinstance(harken.convert(Named(16, 4)), harken.TransformerBlock)
     peer = encoder()

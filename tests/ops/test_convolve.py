@@ -17,7 +17,7 @@ def test_depthwise_equals_the_formula(sizes, taps, causal, window):
     items = [torch.randn(n, 3, dtype=torch.float64) for n in sizes]
     weight, bias = torch.randn(3, 1, taps).double(), torch.randn(3).double()
     past = taps - 1 if causal else taps // 2
-    y = ops.convolve(harken.pack(items), weight, bias, groups=3, past=past, window=window)
+    y = ops.convolve(harken.pack(items), weight, bias, past=past, window=window)
     assert_close(y.unbind(), [reference.depthwise(x, weight, bias, past, window) for x in items])
 
 
@@ -35,7 +35,7 @@ def test_gradcheck(window):
     x = harken.pack([torch.randn(n, 2).double() for n in (7, 0, 2)])
 
     def convolve(values, weight):
-        return ops.convolve(x.with_values(values), weight, groups=2, past=2, window=window).values
+        return ops.convolve(x.with_values(values), weight, past=2, window=window).values
 
     weight = torch.randn(2, 1, 5).double()
     assert torch.autograd.gradcheck(convolve, (x.values.requires_grad_(), weight.requires_grad_()))

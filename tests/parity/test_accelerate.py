@@ -114,3 +114,8 @@ def test_maps_are_none_by_default_and_streaming_stays_the_peers():
     assert ours(x, None)[1] == [None, None]
     config = DynChunkTrainConfig(4, 1)
     assert_close(*(m.encode_streaming(x, m.make_streaming_context(config)) for m in (ours, peer)))
+
+
+def test_rotary_attention_reads_zeros_and_ones_as_booleans():
+    x, padding = torch.randn(1, 6, 16), torch.tensor([[0.0, 0, 0, 0, 1, 1]])
+    assert_close(*(m.encoder(x, None, padding)[0][:, :4] for m in pair(attention_type="RoPEMHA")))

@@ -3,6 +3,7 @@ import torch
 from speechbrain.lobes.models.transformer import Branchformer, Conformer, Transformer
 from speechbrain.lobes.models.transformer.TransformerASR import TransformerASR
 from speechbrain.nnet import attention
+from speechbrain.nnet.CNN import Conv1d
 from speechbrain.nnet.hypermixing import HyperMixing
 from speechbrain.nnet.RNN import AttentionalRNNDecoder
 from speechbrain.utils.dynamic_chunk_training import DynChunkTrainConfig
@@ -215,3 +216,11 @@ def test_a_changed_table_and_a_layer_that_cannot_run_are_refused():
         harken.convert(peer)
     with pytest.raises(harken.Unsupported, match="value_head_dim"):
         harken.convert(attention.RelPosMHAXL(16, 4, vdim=8))
+
+
+@pytest.mark.parametrize(
+    "options", [{"skip_transpose": True}, {"default_padding": 1}, {"stride": 2}]
+)
+def test_a_convolution_that_harken_cannot_repeat_is_refused(options):
+    with pytest.raises(harken.Unsupported, match="cannot convert"):
+        harken.convert(Conv1d(16, 3, in_channels=16, **options))

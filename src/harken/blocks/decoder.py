@@ -8,7 +8,7 @@ from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positi
 from harken.blocks.stack import CrossStack
 from harken.blocks.transformer import residual
 from harken.core.context import Context
-from harken.core.module import CrossModule
+from harken.core.cross import CrossModule
 from harken.core.packed import Packed
 from harken.core.window import CAUSAL, Window
 from harken.layers.attention import MultiHeadAttention

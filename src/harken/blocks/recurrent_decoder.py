@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from harken import ops
 from harken.core.checks import check_choice, check_counts, check_instance
 from harken.core.context import Context
+from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
-from harken.core.module import CrossModule
 from harken.core.packed import Packed
 from harken.layers.alignment import Prepared, StepAttention
 from harken.layers.basic import Dropout, Linear

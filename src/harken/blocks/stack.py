@@ -8,7 +8,8 @@ from torch import nn
 
 from harken.core.checks import check_instance, check_probabilities
 from harken.core.context import Context, check_window
-from harken.core.module import CrossModule, Module, ResizingModule, SequenceModule
+from harken.core.cross import CrossModule
+from harken.core.module import Module, ResizingModule, SequenceModule
 from harken.core.packed import Packed
 from harken.core.parts import apply, check_part, declared_dim, input_dim
 from harken.core.window import Window
@@ -47,7 +48,7 @@ class StackBase(Module):
                 )
         self.norm = norm
         self.window, self.layer_drop = check_window(window), layer_drop
-        self.input_dim = input_dim(self.blocks[0]) if self.blocks else None
+        self.input_dim = input_dim(nn.Sequential(*self.blocks))
         last = self.blocks[-1] if self.blocks else None
         self.dim = None if last is None else declared_dim(last, input_dim(last))
         self.memory_dim = getattr(self.blocks[0], "memory_dim", None) if self.blocks else None

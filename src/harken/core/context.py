@@ -133,10 +133,14 @@ class Context:
 
         return observe
 
-    def require_whole_items(self, layer: str, *, masks: bool = False) -> None:
-        """Refuse what would hide frames from a layer that reads each item whole."""
+    def require_offline(self, layer: str) -> None:
+        """Refuse a step of a stream or a search."""
         if self.history is not None or self.cache is not None:
             raise Unsupported(f"{layer} reads each item whole, so it cannot stream")
+
+    def require_whole_items(self, layer: str, *, masks: bool = False) -> None:
+        """Refuse what would hide frames from a layer that reads each item whole."""
+        self.require_offline(layer)
         if not self.window.is_full:
             raise Unsupported(f"{layer} reads each item whole, so it takes no window")
         if masks and (self.visibility.mask is not None or self.visibility.bias is not None):

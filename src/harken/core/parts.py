@@ -7,7 +7,7 @@ from torch import nn
 
 from harken.core.checks import check_counts, check_instance
 from harken.core.context import Context
-from harken.core.module import Module
+from harken.core.module import Layer, Module
 from harken.core.packed import Packed
 
 # On packed rows, these would mix the items.
@@ -65,7 +65,14 @@ def check_joins(first: nn.Module | None, second: nn.Module, names: tuple[str, st
 
 def input_dim(part: nn.Module) -> int | None:
     """The features that a part takes, where it says."""
+    if isinstance(part, nn.Sequential):
+        changing = (layer for layer in part if not keeps_width(layer))
+        return next(map(input_dim, changing), None)
     return part.in_features if isinstance(part, nn.Linear) else getattr(part, "input_dim", None)
+
+
+def keeps_width(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Dropout | nn.LayerNorm | nn.RMSNorm | Layer)
 
 
 def declared_dim(part: nn.Module | None, default: int | None = None) -> int | None:

@@ -38,13 +38,14 @@ def accelerate(model: M, *, attention_maps: bool = False) -> M:
     tensor(False)
     """
     check_instance("model", model, nn.Module, "a TransformerASR or a torch.nn.Transformer")
-    taken = 0
+    found = False
     for name, module in model.named_modules():
         name, kinds = name or "the model", set(map(full_name, type(module).__mro__))
         if kinds & {DECODER, full_name(nn.TransformerDecoder)}:
             _logger.info("left %s as it is: decoders are not accelerated", name)
         if not kinds & {*ENCODERS, full_name(nn.TransformerEncoder)}:
             continue
+        found = True
         try:
             twin_of(module)
         except Unsupported as reason:
@@ -53,8 +54,7 @@ def accelerate(model: M, *, attention_maps: bool = False) -> M:
         peer: Any = getattr(module, "_harken_peer", type(module))
         module.__class__ = _accelerated(peer, attention_maps)
         _logger.info("took over %s, a %s", name, peer.__name__)
-        taken += 1
-    if not taken:
+    if not found:
         _logger.warning("found no encoder to accelerate in this %s", type(model).__name__)
     return model
 
@@ -84,8 +84,13 @@ def _accelerated(peer: Any, maps: bool) -> Any:
     def reduce(self: nn.Module, protocol: int) -> Any:
         return _revive, (peer, maps), self.__getstate__()
 
-    members = {"forward": forward, "__reduce_ex__": reduce, "_harken_peer": peer}
-    return type(peer.__name__, (peer,), members)
+    def as_peer(self: nn.Module) -> Any:
+        plain = object.__new__(peer)
+        vars(plain).update(vars(self))
+        return plain
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "__prepare_scriptable__": as_peer}
+    return type(peer.__name__, (peer,), members | {"_harken_peer": peer})
 
 
 def _revive(peer: type, maps: bool) -> Any:
@@ -140,8 +145,9 @@ def _run_speechbrain(
         src_mask = None
     elif pos_embs is not None:
         raise Unsupported("pos_embs is given to attention that is not relative")
-    elif twin.scheme == "rotary" and src_mask is not None:
-        src_mask = src_mask != 0
+    if twin.scheme in ("rotary", "hypermixing"):  # These read any number but zero as hidden.
+        masks = src_mask, src_key_padding_mask
+        src_mask, src_key_padding_mask = (None if mask is None else mask != 0 for mask in masks)
     recording = twin.recording(maps and twin.scheme in ("relative", None))
     y = twin.run(src, src_mask, src_key_padding_mask, chunks, table, recording)
     width = src.shape[1]

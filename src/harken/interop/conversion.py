@@ -1,6 +1,7 @@
 """Build harken's twin of a peer's module, and say where each of its weights comes from."""
 
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -15,7 +16,8 @@ Converter = Callable[[Any, "Conversion"], nn.Module]
 C = TypeVar("C", bound=Converter)
 
 _CONVERTERS: dict[str, Converter] = {}
-_COMPUTING = frozenset(("forward", "encode", "decode", "forward_step", "_sa_block", "_ff_block"))
+# A subclass may override the methods with these words in their names.
+_HARMLESS = ("init", "reset_parameters", "repr", "state_dict")
 
 
 def convert(module: nn.Module) -> Any:
@@ -58,13 +60,14 @@ def full_name(kind: type) -> str:
 
 def known_kind(peer: nn.Module) -> str | None:
     """The name of the class with a converter that ``peer`` computes as, if there is one."""
-    if _COMPUTING & vars(peer).keys():
-        return None
+    changed = set(vars(peer))
     for kind in type(peer).__mro__:
         if full_name(kind) in _CONVERTERS:
-            return full_name(kind)
-        if _COMPUTING & vars(kind).keys() and "_harken_peer" not in vars(kind):
-            return None
+            methods = (name for name in changed if isfunction(getattr(kind, name, None)))
+            same = all(any(word in name for word in _HARMLESS) for name in methods)
+            return full_name(kind) if same else None
+        if "_harken_peer" not in vars(kind):
+            changed |= vars(kind).keys()
     return None
 
 
@@ -81,7 +84,7 @@ class Link(NamedTuple):
         tensor = getattr(self.peer, self.source)
         return tensor if self.fold is None else self.fold(tensor)
 
-    def write(self, tensor: Tensor) -> None:
+    def write(self, tensor: Tensor | None) -> None:
         owner: Any = self.owner
         (owner._parameters if self.name in owner._parameters else owner._buffers)[self.name] = (
             tensor
@@ -116,8 +119,8 @@ class Conversion:
             if kind is None and converter is None:
                 self.refuse(
                     peer,
-                    "it has a forward that harken does not know. Convert its parts one by one, "
-                    "and call them from a module of your own",
+                    "harken does not know its forward, or a method that it overrides. "
+                    "Convert its parts one by one, and call them from a module of your own",
                 )
             self._twins[peer] = twin = (converter or _CONVERTERS[kind or ""])(peer, self)
             for module in set(twin.modules()) - self._moded:

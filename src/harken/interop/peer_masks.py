@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from harken.core.errors import Unsupported
 from harken.core.window import FULL, Window
 
 
@@ -12,15 +13,21 @@ def split(mask: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Return what is visible or, for floats that do more than hide, a bias."""
     if mask.dtype == torch.bool:
         return ~mask, None
+    if not mask.is_floating_point():
+        raise Unsupported(f"a mask is {mask.dtype}")
     visible = mask == 0
     if mask.requires_grad or not (visible | (mask == -math.inf)).all():
         return None, mask
     return visible, None
 
 
-def as_lengths(visible: Tensor) -> Tensor | None:
-    """The lengths that ``[batch, time]`` stands for, if it hides only the ends of items."""
-    return None if (visible[:, 1:] > visible[:, :-1]).any() else visible.sum(1)
+def as_lengths(visible: Tensor) -> Tensor:
+    """Each item's frames up to the last visible one of ``[batch, time]``."""
+    return (visible.flip(1).cumsum(1) > 0).sum(1)
+
+
+def has_holes(visible: Tensor) -> bool:
+    return bool((visible[:, 1:] > visible[:, :-1]).any())
 
 
 def as_window(visible: Tensor, guess: Window) -> Window | None:

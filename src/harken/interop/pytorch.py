@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from harken import ops
 from harken.blocks.decoder import DecoderBlock
 from harken.blocks.stack import CrossStack, Stack
 from harken.blocks.transformer import TransformerBlock
@@ -19,6 +20,7 @@ from harken.layers.convolution import Convolution, Padding
 from harken.layers.embedding import Embedding
 from harken.layers.feed_forward import FeedForward
 from harken.layers.norms import BatchNorm
+from harken.layers.positions import SinusoidalPositions
 from harken.models.seq2seq import SequenceToSequence
 
 ACTIVATIONS = (
@@ -76,6 +78,8 @@ def convolution(
     (taps,) = c.expect(peer, nn.Conv1d).kernel_size
     if peer.stride != (1,) or peer.dilation != (1,) or not (causal or taps % 2):
         c.refuse(peer, "only convolutions without stride, dilation or an off-centre kernel convert")
+    if peer.padding_mode != "zeros":
+        c.refuse(peer, f"it has padding_mode={peer.padding_mode!r}")
     ours = Convolution(
         dim=peer.in_channels,
         output_dim=peer.out_channels,
@@ -93,6 +97,17 @@ def embedding(peer: nn.Embedding, c: Conversion, scale: float = 1.0) -> nn.Modul
     ours = Embedding(vocab_size=peer.num_embeddings, dim=peer.embedding_dim, scale=scale)
     ours.table = same(c.expect(peer, nn.Embedding), c)
     return ours
+
+
+def sinusoids(peer: Any, c: Conversion) -> SinusoidalPositions:
+    """The module of PyTorch's tutorial, which keeps its table as ``pe``."""
+    stored = peer.pe[0, :64]
+    times = torch.arange(len(stored), device="cpu")
+    # Loose, since the table may have been through half precision.
+    if not torch.allclose(stored.float().cpu(), ops.sinusoids(times, stored.shape[1]), atol=0.01):
+        c.refuse(peer, "its table is not the sinusoids that it was built with")
+    c.discard(peer.pe)
+    return SinusoidalPositions()
 
 
 @cache  # Folds that are one object keep a shared weight shared.

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harken import ops
 from harken.blocks.recurrent_decoder import RecurrentDecoder
 from harken.blocks.stack import Stack
 from harken.interop import pytorch
@@ -15,12 +14,13 @@ from harken.interop.conversion import Conversion, Fold, converts, known_kind
 from harken.layers.alignment import ContentAttention, KeyValueAttention, LocationAwareAttention
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.hypermixing import HyperMixing
-from harken.layers.positions import RelativePositions, SinusoidalPositions
+from harken.layers.positions import RelativePositions
 
 NNET, TRANSFORMER = "speechbrain.nnet", "speechbrain.lobes.models.transformer"
 RELATIVE, ROTARY = f"{NNET}.attention.RelPosMHAXL", f"{NNET}.attention.RoPEMHA"
 
 converts(f"{NNET}.attention.MultiheadAttention")(lambda peer, c: c.part(peer.att))
+converts(f"{TRANSFORMER}.Transformer.PositionalEncoding")(pytorch.sinusoids)
 converts(f"{NNET}.normalization.LayerNorm")(lambda peer, c: c.part(peer.norm))
 converts(f"{NNET}.embedding.Embedding")(lambda peer, c: c.part(peer.Embedding))
 converts(f"{NNET}.containers.ModuleList")(lambda peer, c: Stack(map(c.part, peer.layers)))
@@ -40,6 +40,8 @@ def _linear(peer: Any, c: Conversion) -> nn.Module:
 
 @converts(f"{NNET}.CNN.Conv1d")
 def _convolution(peer: Any, c: Conversion) -> nn.Module:
+    if peer.skip_transpose or peer.unsqueeze or any(peer.conv.padding):
+        c.refuse(peer, "it takes other input than [batch, time, dim], or has a default_padding")
     if peer.padding == "causal":
         return pytorch.convolution(peer.conv, c, causal=True)
     if peer.padding != "same" or peer.padding_mode not in ("reflect", "constant"):
@@ -56,17 +58,6 @@ def _feed_forward(peer: Any, c: Conversion) -> nn.Module:
 @converts(f"{TRANSFORMER}.Transformer.NormalizedEmbedding")
 def _embedding(peer: Any, c: Conversion) -> nn.Module:
     return pytorch.embedding(peer.emb.Embedding, c, scale=peer.d_model**0.5)
-
-
-@converts(f"{TRANSFORMER}.Transformer.PositionalEncoding")
-def _sinusoids(peer: Any, c: Conversion) -> nn.Module:
-    stored = peer.pe[0, :64]
-    times = torch.arange(len(stored), device="cpu")
-    # Loose, since the table may have been through half precision.
-    if not torch.allclose(stored.float().cpu(), ops.sinusoids(times, stored.shape[1]), atol=0.01):
-        c.refuse(peer, "its table is not the sinusoids that it was built with")
-    c.discard(peer.pe)
-    return SinusoidalPositions()
 
 
 @converts(f"{NNET}.attention.RelPosEncXL")

@@ -1,5 +1,6 @@
 """harken's twin of a peer's encoder, which reads the peer's weights anew on each call."""
 
+import threading
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -34,19 +35,21 @@ _twins: WeakKeyDictionary[nn.Module, tuple[list[Any], "Twin"]] = WeakKeyDictiona
 
 
 def twin_of(peer: nn.Module) -> "Twin":
-    """The twin, built again if the peer's parts, modes or rates have changed."""
+    """The twin, built again if the peer's parts or settings have changed."""
     parts = list(peer.modules())[1:]
-    state: list[Any] = [peer.training, vars(peer).get("layerdrop_prob")]
+    state: list[Any] = [_settings(peer)]
     for part in parts:
         if has_hooks(part) or part._backward_hooks:
             raise Unsupported(f"a hook watches its {type(part).__name__}, and would not be called")
-        settings = vars(part)
-        state += part, type(part), part.training, settings.get("p"), settings.get("dropout")
-        state.append(settings.get("forward"))
+        state += part, type(part), _settings(part)
     known = _twins.get(peer)
     if known is None or known[0] != state:
         known = _twins[peer] = state, Twin(peer)
     return known[1]
+
+
+def _settings(module: nn.Module) -> list[Any]:
+    return [v for k, v in vars(module).items() if k[0] != "_" and not isinstance(v, Tensor)]
 
 
 class Twin:
@@ -60,6 +63,7 @@ class Twin:
     def __init__(self, peer: nn.Module) -> None:
         conversion = Conversion(peer)
         self._encoder, self._links = conversion.result, conversion.links
+        self._lock, self._calls = threading.Lock(), 0
         parts = list(self._encoder.modules())
         self.scheme = next((_SCHEMES[type(m)] for m in parts if type(m) in _SCHEMES), None)
         conformer = any(isinstance(part, ConformerBlock) for part in parts)
@@ -86,14 +90,22 @@ class Twin:
     ) -> Tensor:
         """Encode ``[batch, time, dim]``. ``chunks`` is the window of the convolutions."""
         options = self._read_masks(x, pairs, padding, chunks)
-        for link in self._links:
-            link.write(link.read())
+        self._bind(1)
         token = _call.set(_Call(chunks, table))
         try:
             context = Context(recordings=() if recording is None else (recording,))
             return self._encoder(x, context=context, **options)
         finally:
             _call.reset(token)
+            self._bind(-1)
+
+    def _bind(self, calls: int) -> None:
+        """Hold the peer's weights only while some thread's call needs them."""
+        with self._lock:
+            self._calls += calls
+            if calls > 0 or not self._calls:
+                for link in self._links:
+                    link.write(link.read() if self._calls else None)
 
     def _read_masks(
         self, x: Tensor, pairs: Tensor | None, padding: Tensor | None, guess: Window
@@ -106,12 +118,16 @@ class Twin:
             if padding.shape != x.shape[:2]:
                 raise Unsupported(f"the padding mask has the shape {list(padding.shape)}")
             visible, bias = peer_masks.split(padding)
-            lengths = None if visible is None else peer_masks.as_lengths(visible)
-            if lengths is None and not self._takes_holes:
+            holes = visible is None or peer_masks.has_holes(visible)
+            if holes and not self._takes_holes:
                 raise Unsupported("the padding mask hides more than the ends of items")
-            masks.append(None if visible is None or lengths is not None else visible[:, None])
+            if visible is not None:
+                lengths = peer_masks.as_lengths(visible)
+                masks.append(visible[:, None] if holes else None)
             biases += [] if bias is None else [bias[:, None]]
         if pairs is not None:
+            if pairs.dim() != 2 and (pairs.dim() != 3 or len(pairs) % max(len(x), 1)):
+                raise Unsupported(f"the mask has the shape {list(pairs.shape)}")
             pairs = pairs if pairs.dim() == 2 else pairs.unflatten(0, (len(x), -1))
             visible, bias = peer_masks.split(pairs)
             if visible is not None and visible.shape == (x.shape[1], x.shape[1]):

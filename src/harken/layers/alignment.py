@@ -9,8 +9,8 @@ from torch import Tensor
 from harken import ops
 from harken.core.checks import Lengths, check_counts, check_instance, describe
 from harken.core.context import Context
+from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
-from harken.core.module import CrossModule
 from harken.core.packed import Packed, as_packed
 from harken.layers.basic import Linear
 from harken.ops.dispatch import at_least_float32

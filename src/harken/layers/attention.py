@@ -10,11 +10,13 @@ from harken import ops
 from harken.core.cache import Cache, CachedKeys
 from harken.core.checks import check_choice, check_counts, check_heads, check_probabilities
 from harken.core.context import Context, check_window
+from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
-from harken.core.module import CrossModule
+from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.window import Window
 from harken.layers.basic import Linear
+from harken.layers.convolution import HeadConvolution
 from harken.layers.positions import Positions, PositionsName, make_positions
 
 _PROJECTIONS = ("query", "key", "value", "output")
@@ -35,6 +37,8 @@ class MultiHeadAttention(CrossModule):
         memory_values_dim: Those of a call's ``memory_values``; by default ``memory_dim``.
         head_dim: The width of a head's queries and keys; by default ``dim // num_heads``.
         value_head_dim: The width of its values; by default ``head_dim``.
+        output_dim: Features per output frame; by default ``dim``.
+        value_kernel_size: Add each head's values, convolved over this many frames, to its result.
         scale: Multiplies the scores; by default ``head_dim ** -0.5``.
         bias: Whether the projections have biases, or the names of those that do.
         learned_key: Add a learned key and value, which every query sees.
@@ -65,6 +69,8 @@ class MultiHeadAttention(CrossModule):
         memory_values_dim: int | None = None,
         head_dim: int | None = None,
         value_head_dim: int | None = None,
+        output_dim: int | None = None,
+        value_kernel_size: int | None = None,
         scale: float | None = None,
         bias: bool | Collection[str] = True,
         learned_key: bool = False,
@@ -79,7 +85,8 @@ class MultiHeadAttention(CrossModule):
         values_dim = memory_dim if memory_values_dim is None else memory_values_dim
         value_head_dim = head_dim if value_head_dim is None else value_head_dim
         check_counts(dim=dim, num_heads=num_heads, head_dim=head_dim, value_head_dim=value_head_dim)
-        check_counts(memory_dim=memory_dim, memory_values_dim=values_dim)
+        self.dim = dim if output_dim is None else output_dim
+        check_counts(memory_dim=memory_dim, memory_values_dim=values_dim, output_dim=self.dim)
         check_probabilities(dropout=dropout)
         check_choice("align", align, ("start", "end"))
         if not isinstance(bias, bool | tuple | list | set):
@@ -98,7 +105,12 @@ class MultiHeadAttention(CrossModule):
         self.query = Linear(dim, num_heads * head_dim, "query" in biased)
         self.key = Linear(memory_dim, num_heads * head_dim, "key" in biased)
         self.value = Linear(values_dim, num_heads * value_head_dim, "value" in biased)
-        self.output = Linear(num_heads * value_head_dim, dim, "output" in biased)
+        self.output: nn.Module = Linear(num_heads * value_head_dim, self.dim, "output" in biased)
+        self.value_convolution = None
+        if value_kernel_size is not None:
+            self.value_convolution = HeadConvolution(
+                num_heads=num_heads, kernel_size=value_kernel_size
+            )
         for name in biased:
             nn.init.zeros_(getattr(self, name).bias)
         self.learned_key, self.learned_value = (
@@ -123,6 +135,7 @@ class MultiHeadAttention(CrossModule):
                 self._project_queries(x),
                 self._project_memory(memory, context),
             )
+        nearby = None if self.value_convolution is None else self._nearby(values, layout, context)
         if memory is None and context.history is not None:
             window.check_streams("attention")
             keys, values = (context.with_history(self, t, window.left) for t in (keys, values))
@@ -140,9 +153,25 @@ class MultiHeadAttention(CrossModule):
         task = ops.Task(
             self.scale, window, align_end, relative, dropout, mask, bias, observe, extra
         )
-        return Packed(
-            self.output(ops.attend(queries, keys, values, task).values.flatten(1)), layout
-        )
+        y = self._attend(queries, keys, values, task).values.flatten(1)
+        return Packed(self.output(y if nearby is None else y + nearby), layout)
+
+    def _attend(self, queries: Packed, keys: Packed, values: Packed, task: ops.Task) -> Packed:
+        return ops.attend(queries, keys, values, task)
+
+    def _nearby(self, values: Packed, queries: Layout, context: Context) -> Tensor:
+        keys = values.layout
+        if (
+            keys is not queries
+            and not torch.compiler.is_compiling()
+            and keys.sizes != queries.sizes
+        ):
+            raise ValueError(
+                "value_kernel_size adds each value to the query of its time, so x and memory need "
+                f"the same lengths, got {queries.sizes} and {keys.sizes}"
+            )
+        assert self.value_convolution is not None
+        return self.value_convolution(values.map(lambda v: v.flatten(1)), context=context).values
 
     def _step(self, x: Packed, memory: Packed | None, context: Context, cache: Cache) -> Packed:
         """`compute` for one step of a search, where an item's rows are its hypotheses."""
@@ -151,7 +180,7 @@ class MultiHeadAttention(CrossModule):
             final = window.is_full and (self.align == "start" or positions is None)
         else:
             final = window.right == 0 and window.chunk == 1
-        if not final or self.zero_key or self.learned_key is not None:
+        if not final or self.zero_key or self.learned_key is not None or self.value_convolution:
             raise Unsupported("this attention needs the whole prefix at each step")
         if memory is None:
             queries, keys, values = self._project_self(x)

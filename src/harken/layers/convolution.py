@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from harken import ops
 from harken.core.checks import check_choice, check_counts
@@ -65,7 +65,7 @@ class Convolution(SequenceModule):
                 f"kernel_size must be odd to have a centre, got {kernel_size}. "
                 f"Use {kernel_size + 1}, or a causal convolution"
             )
-        self.input_dim, self.groups, self.padding = dim, groups, padding
+        self.input_dim, self.padding = dim, padding
         self.dim = output_dim
         self.past = kernel_size - 1 if causal else kernel_size // 2
         self.future = kernel_size - 1 - self.past
@@ -81,14 +81,15 @@ class Convolution(SequenceModule):
         # Whole chunks of history keep the chunks' edges where they are offline.
         y = ops.convolve(
             context.with_history(self, x, window.chunk_start(self.past + window.chunk - 1)),
-            self.weight,
-            self.bias,
+            *self._kernel(x),
             past=self.past,
-            groups=self.groups,
             window=window,
             reflect=self.padding == "reflect",
         )
         return context.without_history(y, x.layout)
+
+    def _kernel(self, x: Packed) -> tuple[Tensor, Tensor | None]:
+        return self.weight, self.bias
 
 
 class DepthwiseConvolution(Convolution):
@@ -110,6 +111,17 @@ class DepthwiseConvolution(Convolution):
         super().__init__(
             dim=dim, kernel_size=kernel_size, groups=dim, causal=causal, padding=padding, bias=bias
         )
+
+
+class HeadConvolution(DepthwiseConvolution):
+    """A `DepthwiseConvolution` whose channels share one kernel for each head."""
+
+    def __init__(self, *, num_heads: int, kernel_size: int) -> None:
+        super().__init__(dim=num_heads, kernel_size=kernel_size, bias=False)
+        self.input_dim = None
+
+    def _kernel(self, x: Packed) -> tuple[Tensor, Tensor | None]:
+        return self.weight.repeat_interleave(x.values.shape[1] // len(self.weight), dim=0), None
 
 
 class ConformerConvolution(SequenceModule):

@@ -1,5 +1,7 @@
 """From tokens to frames."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -7,6 +9,8 @@ from harken.core.checks import check_counts, describe
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
+from harken.layers.basic import Dropout
+from harken.layers.noise import GaussianNoise
 
 
 class Embedding(SequenceModule):
@@ -15,31 +19,62 @@ class Embedding(SequenceModule):
     Args:
         vocab_size: How many tokens.
         dim: Features per vector.
-        scale: Multiplies the vectors; by default ``dim ** 0.5`` (Vaswani et al., 2017). The table
-            starts so that scaled vectors have unit variance.
+        vectors: A pretrained ``[vocab_size, dim]`` tensor or array to copy, in place of the sizes.
+        trainable: By default, a new table learns and a pretrained one does not.
+        scale: Multiplies the vectors. By default 1 if they are pretrained, and else ``dim ** 0.5``
+            (Vaswani et al., 2017). A new table starts so that scaled vectors have unit variance.
+        noise: The deviation of Gaussian noise, added in training before the scale.
+        dropout: Follows the noise.
 
     >>> Embedding(vocab_size=10, dim=8)(torch.tensor([[3, 1], [4, -1]]), [2, 1]).shape
     torch.Size([2, 2, 8])
     """
 
-    def __init__(self, *, vocab_size: int, dim: int, scale: float | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        vocab_size: int | None = None,
+        dim: int | None = None,
+        vectors: Any = None,
+        trainable: bool | None = None,
+        scale: float | None = None,
+        noise: float = 0.0,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
+        if vectors is not None:
+            vectors = torch.as_tensor(vectors)
+            if vectors.dim() != 2 or any(
+                size not in (None, actual)
+                for size, actual in zip((vocab_size, dim), vectors.shape, strict=True)
+            ):
+                raise ValueError(f"vectors must be [vocab_size, dim], got {describe(vectors)}")
+            (vocab_size, dim), scale = vectors.shape, 1.0 if scale is None else scale
+            # The table holds them from here on.
+            del self.arguments["vectors"]
+            self.arguments.update(vocab_size=vocab_size, dim=dim, scale=scale)
+        if vocab_size is None or dim is None:
+            raise TypeError("an embedding needs vocab_size= and dim=, or vectors=")
         check_counts(vocab_size=vocab_size, dim=dim)
         self.dim, self.vocab_size = dim, vocab_size
         self.scale = dim**0.5 if scale is None else scale
         if not self.scale > 0:
             raise ValueError(f"scale must be positive, got {scale}")
         self.table = nn.Embedding(vocab_size, dim)
-        nn.init.normal_(self.table.weight, std=1 / self.scale)
+        with torch.no_grad():
+            self.table.weight.copy_(self.table.weight / self.scale if vectors is None else vectors)
+        self.table.requires_grad_(vectors is None if trainable is None else trainable)
+        self.noise, self.dropout = GaussianNoise(std=noise), Dropout(dropout)
 
     def compute(self, x: Packed, context: Context) -> Packed:
         tokens = x.values
         if tokens.dim() != 1 or tokens.is_floating_point() or tokens.dtype == torch.bool:
             raise TypeError(f"an embedding takes one integer per token, got {describe(tokens)}")
         try:
-            return x.with_values(self.table(tokens.long()) * self.scale)
+            vectors = self.table(tokens.long())
         except IndexError:
             raise ValueError(
                 f"tokens must lie from 0 to vocab_size - 1 = {self.vocab_size - 1}, got "
                 f"{int(tokens.min())} to {int(tokens.max())}. For padding, pass the lengths too"
             ) from None
+        return x.with_values(self.dropout(self.noise(vectors)) * self.scale)

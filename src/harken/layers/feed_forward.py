@@ -47,6 +47,40 @@ class FeedForward(SequenceModule):
         return x.with_values(self.project(self.dropout(hidden)))
 
 
+class TwoLayer(SequenceModule):
+    """A `FeedForward` with an ``output_dim``, dropout after each projection, and a ``residual``.
+
+    >>> TwoLayer(dim=8, output_dim=3, activation="tanh")(torch.randn(2, 5, 8), [5, 3]).shape
+    torch.Size([2, 5, 3])
+    """
+
+    def __init__(
+        self,
+        *,
+        dim: int,
+        ffn_dim: int | None = None,
+        output_dim: int | None = None,
+        activation: Activation = "relu",
+        dropout: float = 0.0,
+        bias: bool = True,
+        residual: bool = False,
+    ) -> None:
+        super().__init__()
+        ffn_dim, output_dim = _hidden_width(dim, ffn_dim), dim if output_dim is None else output_dim
+        check_counts(output_dim=output_dim)
+        if residual and output_dim != dim:
+            raise ValueError(f"a residual needs output_dim to equal dim={dim}, got {output_dim}")
+        self.input_dim, self.dim, self.residual = dim, output_dim, residual
+        self.expand = Linear(dim, ffn_dim, bias)
+        self.activation = make_activation(activation)
+        self.project = Linear(ffn_dim, output_dim, bias)
+        self.dropout = Dropout(dropout)
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        y = x.map(self.expand, self.dropout, self.activation, self.project, self.dropout)
+        return x + y if self.residual else y
+
+
 class ConvolutionalFeedForward(SequenceModule):
     """A `FeedForward` with convolutions for its two projections (Ren et al., 2019).
 

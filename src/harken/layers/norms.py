@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from harken.core.checks import check_counts
 from harken.core.context import Context
-from harken.core.module import SequenceModule
+from harken.core.module import Layer, SequenceModule
 from harken.core.packed import Packed
 from harken.ops.dispatch import at_least_float32
 
@@ -29,6 +29,24 @@ class BatchNorm(nn.BatchNorm1d):
                 input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
             )
         return super().forward(input)
+
+
+class ScaleNorm(Layer):
+    """Scale each frame to one learned length (Nguyen and Salazar, 2019).
+
+    >>> ScaleNorm(4)(torch.tensor([3.0, 4.0, 0.0, 0.0])).detach()
+    tensor([1.2000, 1.6000, 0.0000, 0.0000])
+    """
+
+    def __init__(self, dim: int, *, eps: float = 1e-5) -> None:
+        super().__init__()
+        check_counts(dim=dim)
+        self.arguments["dim"], self.eps = dim, eps
+        self.gain = nn.Parameter(torch.tensor(dim**0.5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=at_least_float32(x.dtype))
+        return (x * (self.gain * (length.square() + self.eps).rsqrt())).to(x.dtype)
 
 
 class ItemNorm(SequenceModule):

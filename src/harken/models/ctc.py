@@ -7,17 +7,14 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harken.core.checks import Lengths, check_choice, check_counts, check_instance
-from harken.core.context import Context
-from harken.core.module import Module, ResizingModule
+from harken.core.checks import Lengths, check_choice, check_counts
 from harken.core.packed import Packed, as_packed
-from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
-from harken.layers.basic import Linear
+from harken.models.classifiers import FrameClassifier
 from harken.models.tokens import Tokens, as_tokens, check_tokens
 from harken.ops.dispatch import at_least_float32
 
 
-class CTCModel(ResizingModule):
+class CTCModel(FrameClassifier):
     """A front end, an encoder and a projection to each frame's logits.
 
     Args:
@@ -45,18 +42,10 @@ class CTCModel(ResizingModule):
         frontend: nn.Module | None = None,
         dim: int | None = None,
     ) -> None:
-        super().__init__()
-        check_instance("encoder", encoder, Module, "harken.ConformerEncoder(...)")
         check_counts(vocab_size=vocab_size, minimum=2)
-        check_joins(frontend, encoder, ("frontend", "encoder"))
-        self.input_dim = input_dim(encoder if frontend is None else frontend)
-        self.frontend = check_part("frontend", frontend)
-        self.encoder = encoder
-        self.head = Linear(output_dim(encoder, dim), vocab_size)
-
-    def compute(self, x: Packed, context: Context) -> Packed:
-        x = self.encoder(apply(self.frontend, x, context), context=context)
-        return x.map(self.head)
+        super().__init__(
+            encoder=encoder, num_classes=vocab_size, frontend=frontend, dropout=0.0, dim=dim
+        )
 
 
 def ctc_loss(

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from harken.core.checks import Lengths, check_counts, check_instance
 from harken.core.context import Context
-from harken.core.module import CrossModule, Module, Options
+from harken.core.cross import CrossModule
+from harken.core.module import Module, Options
 from harken.core.packed import Packed, as_packed
 from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
 from harken.core.window import CAUSAL, Window

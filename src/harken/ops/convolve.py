@@ -30,7 +30,6 @@ def convolve(
     *,
     past: int,
     stride: int = 1,
-    groups: int = 1,
     window: Window = FULL,
     reflect: bool = False,
 ) -> Packed:
@@ -38,14 +37,15 @@ def convolve(
 
     Args:
         x: Frames of ``[channels]``, or of ``[bands, channels]`` for a 2-D convolution.
-        weight: As for `torch.nn.Conv1d`, or `torch.nn.Conv2d` with time first.
+        weight: As for `torch.nn.Conv1d`, or `torch.nn.Conv2d` with time first. Its
+            shape gives the groups.
         bias: One number per output channel.
         past: How many taps lie before the present frame.
         stride: Keep every ``stride``-th frame, from the first, and every such band.
-        groups: As for `torch.nn.Conv1d`.
         window: Taps past its right edge read zeros. Its left edge does not apply.
         reflect: Read the item's reflection beyond its ends, unless the window hides the future.
     """
+    groups = x.values.shape[-1] // weight.shape[1]
     if window.right is None:
         return _convolve_line(x, weight, bias, past, stride, groups, reflect=reflect)
     if stride != 1:

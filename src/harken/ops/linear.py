@@ -49,6 +49,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    """``left.T @ right`` for two matrices with a row per frame, as a weight's gradient is."""
+    if (
+        _is_amd()
+        and len(left) >= _ONEDNN_MIN_TRAINING_ROWS
+        and _suits_onednn(left.T, right.T, None)
+    ):
+        return _outer_sum(left, right)
+    return left.T @ right
+
+
+def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    # The first factor is copied to transpose it. Swapping the factors copies the result instead.
+    if left.numel() <= right.numel() + left.shape[1] * right.shape[1]:
+        return _multiply(left.T, right.T, summed=True)
+    return _multiply(right.T, left.T, summed=True).T
+
+
 @functools.cache
 def _is_amd() -> bool:
     return bool(torch.cpu.get_capabilities().get("sse4a") and torch.backends.mkl.is_available())
@@ -129,15 +147,9 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad_weight = None
-        # The first factor is copied to transpose it. Swapping the factors copies the result.
-        if needs_weight and grad.numel() <= x.numel() + weight.numel():
-            grad_weight = _multiply(grad.T, x.T, summed=True)
-        elif needs_weight:
-            grad_weight = _multiply(x.T, grad.T, summed=True).T
         return (
             _multiply(grad, weight.T) if needs_x else None,
-            grad_weight,
+            _outer_sum(grad, x) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
             None,
         )

@@ -101,7 +101,7 @@ def windows_hide_the_future(subject: Subject) -> None:
     module, (item, other, beside) = subject.module(), subject.items((192, 192, 50))
     y, lengths = subject.output(module, subject.batch([item]))
     if lengths is None:
-        raise Unsupported("the output is one result per item")
+        raise Unsupported("the output is not one sequence per item")
     factor = round(192 / y.shape[1])
     for window, cut in ((Window.causal(), 10), (Window.chunked(4, left_chunks=1), 8)):
         changed = item | {"x": torch.cat([item["x"][: cut * factor], other["x"][cut * factor :]])}

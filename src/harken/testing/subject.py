@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harken.core.module import CrossModule, Module, SequenceModule
+from harken.core.cross import CrossModule
+from harken.core.module import Module, SequenceModule
 from harken.core.packed import Packed
 
 Item = dict[str, Tensor]
@@ -62,22 +63,24 @@ class Subject:
     def run(self, module: Callable[..., Any], call: dict[str, Any], **options: Any) -> list[Tensor]:
         """Call ``module`` and return each item's output, having checked the zeros behind it."""
         y, lengths = self.output(module, call, **options)
-        if lengths is None:
-            return list(y)
-        for item, length in zip(y, lengths, strict=True):
-            if not bool((item[length:] == 0).all()):
-                raise AssertionError("the output is not zero past an item's length")
-        return [item[:length] for item, length in zip(y, lengths, strict=True)]
+        if not isinstance(y, tuple):
+            return list(y) if lengths is None else _items(y, lengths)
+        sides = (
+            _items(y[0], call["lengths"].tolist()),
+            _items(y[1], call["memory_lengths"].tolist()),
+        )
+        return [torch.cat([a.flatten(), b.flatten()]) for a, b in zip(*sides, strict=True)]
 
     def output(
         self, module: Callable[..., Any], call: dict[str, Any], **options: Any
-    ) -> tuple[Tensor, list[int] | None]:
+    ) -> tuple[Any, list[int] | None]:
         """The padded output and its lengths, which are None for one result per item."""
         y = module(**call, **options)
         if isinstance(y, Packed):
             raise AssertionError("padded input gave Packed output")
         if isinstance(y, tuple):
-            return y[0], y[1].tolist()
+            # Two-way attention gives frames for x and for the memory.
+            return (y, None) if y[1].is_floating_point() else (y[0], y[1].tolist())
         per_frame = isinstance(self._module, SequenceModule | CrossModule) or (
             y.dim() > 1 and y.shape[1] == call["x"].shape[1] and self._grows
         )
@@ -89,6 +92,13 @@ class Subject:
         with torch.random.fork_rng():
             short, long = (self.module()(**self.batch(self.items([n]))) for n in (20, 21))
         return short.shape != long.shape
+
+
+def _items(y: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+    for item, length in zip(y, lengths, strict=True):
+        if not bool((item[length:] == 0).all()):
+            raise AssertionError("the output is not zero past an item's length")
+    return [item[:length] for item, length in zip(y, lengths, strict=True)]
 
 
 def _lengths_name(name: str) -> str:

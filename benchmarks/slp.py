@@ -1,0 +1,73 @@
+"""Modules converted from slp, beside the originals."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+from torch import Tensor, nn
+
+import harken
+from benchmarks.batches import Batch, draw, runner
+from benchmarks.harness import Contest, Row
+
+Calls = tuple[nn.Module, Callable[[Batch], Tensor]]
+
+
+def _peer(name: str, dim: int) -> Calls:
+    import validators
+
+    validators.ValidationFailure = validators.ValidationError  # slp imports the old name.
+    from slp.modules import attention, classifier, rnn, symattention, transformer
+
+    def masked(peer: Any, first: bool = True) -> Calls:
+        def call(b: Batch) -> Tensor:
+            y = peer(b.x, attention_mask=(~b.padding).float())
+            return y[0] if first else y
+
+        return peer, call
+
+    if name in ("lstm", "gru"):
+        peer = rnn.RNN(dim, dim, layers=2, bidirectional=True, rnn_type=name)
+        return peer, lambda b: peer(b.x, b.lengths)[0]
+    if name == "attentive-classifier":
+        peer = classifier.RNNSequenceClassifier(dim, 10, dim, bidirectional=True, attention=True)
+        return peer, lambda b: peer(b.x, b.lengths)
+    if name == "two-way":
+        peer = symattention.SymmetricAttention(dim)
+        return peer, lambda b: sum(peer(b.x, b.x.flip(2), (~b.padding).float()))
+    if name == "transformer":
+        peer = transformer.TransformerSequenceEncoder(dim, 2, dim, 4, inner_size=4 * dim)
+        return masked(peer, first=False)
+    if name == "single-head":
+        return masked(attention.Attention(dim))
+    options = {"nystrom": name == "nystrom", "num_landmarks": 32, "kernel_size": 33}
+    return masked(attention.MultiheadSelfAttention(dim, 4, **options))
+
+
+def _contest(name: str, dim: int, shape: str, mode: str) -> Contest:
+    peer, call_peer = _peer(name, dim)
+    ours = harken.convert(peer)
+
+    def call(b: Batch) -> Tensor:
+        if name == "two-way":
+            return sum(ours(b.x, b.lengths, memory=b.x.flip(2), memory_lengths=b.lengths))
+        return ours(b.x, b.lengths)
+
+    return Contest(draw(shape, dim), runner(ours, call, mode), runner(peer, call_peer, mode))
+
+
+def rows() -> Iterator[Row]:
+    others = (
+        "attentive-classifier",
+        "transformer",
+        "single-head",
+        "multi-head",
+        "nystrom",
+        "two-way",
+    )
+    kinds = [*product(("lstm", "gru"), (64, 128, 256)), *product(others, (128,))]
+    for (name, dim), shape, mode in product(kinds, ("100-400", "about-20"), ("infer", "train")):
+        yield Row(
+            f"slp {name} {dim} {shape} {mode}", "slp", partial(_contest, name, dim, shape, mode)
+        )

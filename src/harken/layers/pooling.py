@@ -1,0 +1,52 @@
+"""From an item's frames to one vector."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from harken import ops
+from harken.core.checks import check_choice, check_instance
+from harken.core.context import Context
+from harken.core.module import ItemModule, Module
+from harken.core.packed import Packed
+
+PoolingName = Literal["mean", "max", "sum", "first", "last", "ends", "summed_ends"]
+
+
+class Pooling(ItemModule):
+    """Reduce each item's real frames. An empty item gives zeros.
+
+    Args:
+        mode: ``"mean"``, ``"max"``, ``"sum"``, ``"first"`` or ``"last"``. For a bidirectional
+            encoder, ``"ends"`` takes each half of the features where its direction ends, and
+            ``"summed_ends"`` adds those halves.
+        attention: Self-attention of any kind, to run first.
+
+    >>> Pooling(mode="max")(torch.tensor([[[-3.0], [-2.0], [9.0]]]), [2])
+    tensor([[-2.]])
+    """
+
+    def __init__(self, *, mode: PoolingName = "mean", attention: nn.Module | None = None) -> None:
+        super().__init__()
+        check_choice("mode", mode, (*ops.POOLINGS, "ends", "summed_ends"))
+        if attention is not None:
+            check_instance("attention", attention, Module, "harken.SingleHeadAttention(dim=dim)")
+        self.mode, self.attention = mode, attention
+        self.input_dim = getattr(attention, "input_dim", None)
+
+    def output_dim(self, dim: int) -> int:
+        """The features that it makes of frames with ``dim``."""
+        dim = getattr(self.attention, "dim", dim)
+        return dim // 2 if self.mode == "summed_ends" else dim
+
+    def compute(self, x: Packed, context: Context) -> Tensor:
+        context.require_offline("Pooling")
+        x = x if self.attention is None else self.attention(x, context=context)
+        if x.values.dim() != 2 or (self.mode not in ops.POOLINGS and x.values.shape[1] % 2):
+            raise ValueError(f"cannot pool frames of {list(x.values.shape[1:])} by {self.mode!r}")
+        if self.mode in ops.POOLINGS:
+            return ops.pool(x, self.mode)
+        forward, backward = map(x.with_values, x.values.chunk(2, 1))
+        ends = ops.pool(forward, "last"), ops.pool(backward, "first")
+        return torch.cat(ends, dim=1) if self.mode == "ends" else torch.add(*ends)

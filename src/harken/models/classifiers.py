@@ -1,0 +1,143 @@
+"""Classifiers of whole items and of frames."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from harken.core.checks import check_counts, check_instance
+from harken.core.context import Context
+from harken.core.module import ItemModule, Module, ResizingModule
+from harken.core.packed import Packed, pack
+from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
+from harken.layers.basic import Dropout, Linear
+from harken.layers.pooling import Pooling, PoolingName
+
+
+class PooledEncoder(ItemModule):
+    """A front end, an encoder and a pooling: one vector for each item.
+
+    Args:
+        encoder: Any encoder.
+        frontend: Turns the input into the encoder's frames: an `Embedding`, subsampling, a layer
+            that treats each frame alone, or a `torch.nn.Sequential` of those.
+        pooling: A `Pooling`, or the name of its mode.
+        dim: The width of the encoder's output, if it does not say.
+
+    >>> encoder = PooledEncoder(
+    ...     frontend=harken.Embedding(vocab_size=30, dim=8),
+    ...     encoder=harken.TransformerEncoder(dim=8, num_layers=1, num_heads=2),
+    ... )
+    >>> encoder(torch.randint(30, (2, 7)), [7, 3]).shape
+    torch.Size([2, 8])
+    """
+
+    def __init__(
+        self,
+        *,
+        encoder: nn.Module,
+        frontend: nn.Module | None = None,
+        pooling: PoolingName | Pooling = "mean",
+        dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        _add_encoder(self, frontend, encoder)
+        self.pooling = pooling if isinstance(pooling, Pooling) else Pooling(mode=pooling)
+        check_joins(encoder, self.pooling, ("encoder", "pooling"))
+        self.dim = self.pooling.output_dim(output_dim(encoder, dim))
+
+    def compute(self, x: Packed, context: Context) -> Tensor:
+        return self.pooling(_encode(self, x, context), context=context)
+
+
+class Classifier(PooledEncoder):
+    """A `PooledEncoder` and a head, which give ``[batch, classes]`` logits.
+
+    Args:
+        num_classes: The outputs of a linear head.
+        head: Any other head, on ``[batch, features]``.
+        dropout: Applied to the head's input.
+
+    >>> model = Classifier(encoder=harken.RecurrentEncoder(hidden_dim=8), num_classes=3)
+    >>> model(torch.randn(2, 5, 8), [5, 3]).shape
+    torch.Size([2, 3])
+    """
+
+    def __init__(
+        self,
+        *,
+        encoder: nn.Module,
+        num_classes: int | None = None,
+        frontend: nn.Module | None = None,
+        pooling: PoolingName | Pooling = "mean",
+        head: nn.Module | None = None,
+        dropout: float = 0.1,
+        dim: int | None = None,
+    ) -> None:
+        super().__init__(encoder=encoder, frontend=frontend, pooling=pooling, dim=dim)
+        self.dropout, self.head = Dropout(dropout), make_head(self.dim, num_classes, head)
+        self.dim = _classes(self.head)
+
+    def compute(self, x: Packed, context: Context) -> Tensor:
+        return classify(self.head, self.dropout(super().compute(x, context)))
+
+
+class FrameClassifier(ResizingModule):
+    """A `Classifier` without pooling, which gives logits for each of the encoder's frames.
+
+    >>> model = FrameClassifier(encoder=harken.RecurrentEncoder(hidden_dim=8), num_classes=3)
+    >>> logits, lengths = model(torch.randn(2, 5, 8), [5, 3])
+    >>> logits.shape
+    torch.Size([2, 5, 3])
+    """
+
+    def __init__(
+        self,
+        *,
+        encoder: nn.Module,
+        num_classes: int | None = None,
+        frontend: nn.Module | None = None,
+        head: nn.Module | None = None,
+        dropout: float = 0.1,
+        dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        _add_encoder(self, frontend, encoder)
+        self.dropout = Dropout(dropout)
+        self.head = make_head(output_dim(encoder, dim), num_classes, head)
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        return apply(self.head, _encode(self, x, context).map(self.dropout), context)
+
+
+def _add_encoder(model: Module, frontend: nn.Module | None, encoder: nn.Module) -> None:
+    check_instance("encoder", encoder, Module, "harken.TransformerEncoder(...)")
+    if isinstance(encoder, ItemModule):
+        raise TypeError(f"encoder must give frames, but a {type(encoder).__name__} pools them")
+    check_joins(frontend, encoder, ("frontend", "encoder"))
+    model.input_dim = input_dim(encoder if frontend is None else frontend)
+    model.frontend, model.encoder = check_part("frontend", frontend), encoder
+
+
+def _encode(model: Any, x: Packed, context: Context) -> Packed:
+    return model.encoder(apply(model.frontend, x, context), context=context)
+
+
+def make_head(dim: int, num_classes: int | None, head: nn.Module | None) -> nn.Module:
+    if head is not None and num_classes is None:
+        check_instance("head", head, nn.Module, "torch.nn.Linear(dim, classes)")
+        if input_dim(head) not in (None, dim):
+            raise ValueError(f"head must take {dim} features, got {input_dim(head)}")
+        return head
+    if head is not None or num_classes is None:
+        raise TypeError("pass either num_classes=, for a linear head, or head=")
+    check_counts(num_classes=num_classes)
+    return Linear(dim, num_classes)
+
+
+def _classes(head: nn.Module) -> Any:
+    return getattr(head, "out_features", getattr(head, "dim", None))
+
+
+def classify(head: nn.Module, vectors: Tensor) -> Tensor:
+    """Each vector is an item of one frame, so that harken's layers serve as heads too."""
+    return apply(head, pack(vectors[:, None]), Context()).values

@@ -1,0 +1,105 @@
+"""One LSTM or GRU layer over packed items."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from harken.core.packed import Packed
+from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
+from harken.ops.gru import run_gru
+from harken.ops.items import State, scan
+from harken.ops.pooling import pool
+
+# Drives a gate's sigmoid to exactly zero or one, and fits float16.
+_SHUT = 1e4
+
+
+def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tuple[Packed, Tensor]:
+    """Run a one-layer, batch-first module on each item alone.
+
+    Returns the outputs, directions side by side, and the final state. A state is
+    ``[parts, directions, batch, hidden]``: an LSTM's parts are its output and its cell, and a GRU
+    has one. An empty item keeps its state.
+    """
+    layout, lstm = x.layout, isinstance(layer, nn.LSTM)
+    names = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+    ends = ("", "_reverse") if layer.bidirectional else ("",)
+    weights = [getattr(layer, name + end) for end in ends for name in names]
+    if state is None:
+        state = x.values.new_zeros(1 + lstm, len(ends), layout.batch_size, layer.hidden_size)
+    if torch.compiler.is_exporting():
+        return _recur_traced(x, weights, state)
+    if torch.compiler.is_compiling():  # PyTorch compiles no recurrent kernel.
+        return torch.compiler.disable(recur)(x, layer, state)
+    if layout.total and x.values.is_cuda:
+        return _recur_packed(x, layer, state)
+    loop_wins = layout.batch_size > 1 or needs_gradient(x.values, *weights)
+    if layout.total and not lstm and loop_wins and is_plain_cpu(x.values, *weights):
+        return run_gru(x, weights, state)
+    return _recur_padded(x, weights, state)
+
+
+def _recur_padded(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
+    """The plain route. One more input channel marks the padding, and there holds the state."""
+    layout, lstm, hidden = x.layout, len(state) == 2, state.shape[3]
+    width = max(round_rows(layout.longest) if lstm else layout.longest, 1)
+    exact = layout.uniform and width == layout.longest
+    grid = layout.pad(x.values, width)
+    if not exact:
+        padding = torch.arange(width, device=layout.device) >= layout.lengths[:, None]
+        grid = torch.cat([grid, padding[..., None].to(grid.dtype)], dim=2)
+        # An LSTM's first gates are input and forget; a GRU's second one keeps the old state.
+        gates = [-_SHUT, _SHUT, 0, 0] if lstm else [0, _SHUT, 0]
+        column = weights[0].new_tensor(gates)[:, None].expand(-1, hidden).reshape(-1, 1)
+        weights = [w if i % 4 else torch.cat([w, column], dim=1) for i, w in enumerate(weights)]
+    options = True, 1, 0.0, torch.is_grad_enabled(), len(weights) == 8, True
+    if not lstm:
+        y, final = torch.gru(grid, state[0], weights, *options)
+        return Packed(layout.unpad(y), layout), final[None]
+    y, last, cell = torch.lstm(grid, state.unbind(), weights, *options)
+    if not exact:
+        # Past an item's end the cell stays, but the output goes on changing.
+        ends = (layout.lengths - 1).clamp(min=0)[:, None, None].expand(-1, 1, hidden)
+        last = torch.cat([y[..., :hidden].gather(1, ends).transpose(0, 1), last[1:]])
+        last = torch.where(layout.lengths[:, None] > 0, last, state[0])
+    return Packed(layout.unpad(y), layout), torch.stack([last, cell])
+
+
+def _recur_packed(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor) -> tuple[Packed, Tensor]:
+    """PyTorch's own packing, which reaches cuDNN. It takes no empty item."""
+    layout, lstm = x.layout, len(state) == 2
+    sizes = [max(size, 1) for size in layout.sizes]
+    frames = pack_padded_sequence(layout.pad(x.values), sizes, True, enforce_sorted=False)
+    y, final = layer(frames, state.contiguous().unbind() if lstm else state[0].contiguous())
+    final = torch.stack(final) if lstm else final[None]
+    final = torch.where(layout.lengths[:, None] > 0, final, state)
+    return Packed(layout.unpad(pad_packed_sequence(y, batch_first=True)[0]), layout), final
+
+
+def _recur_traced(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
+    """Under export PyTorch's kernels would fix the length, so the loop is spelled out."""
+    layout, outputs, finals = x.layout, [], []
+    mirrored = (layout.offsets + layout.lengths - 1)[layout.items] - layout.positions
+    for side in range(state.shape[1]):
+        weight, recurrent, bias, recurrent_bias = weights[4 * side : 4 * side + 4]
+        inputs = x.with_values(F.linear(x.values[mirrored] if side else x.values, weight, bias))
+        first = tuple(part.clone() for part in state[:, side])
+        steps = scan(_step, inputs, first, (recurrent, recurrent_bias))
+        outputs.append(steps[0].values[mirrored] if side else steps[0].values)
+        finals.append(torch.stack([pool(part, "last") for part in steps]))
+    final = torch.where(layout.lengths[:, None] > 0, torch.stack(finals, dim=1), state)
+    return x.with_values(torch.cat(outputs, dim=1)), final
+
+
+def _step(inputs: Tensor, state: State, weights: State) -> tuple[State, State]:
+    echoes = F.linear(state[0], *weights)
+    if len(state) == 2:
+        admit, keep, candidate, emit = (inputs + echoes).chunk(4, 1)
+        cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+        state = emit.sigmoid() * cell.tanh(), cell
+    else:
+        reset, update, _ = (inputs + echoes).sigmoid().chunk(3, 1)
+        candidate = (inputs.chunk(3, 1)[2] + reset * echoes.chunk(3, 1)[2]).tanh()
+        state = (candidate + update * (state[0] - candidate),)
+    return state, state
