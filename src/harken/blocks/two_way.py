@@ -8,7 +8,6 @@ from torch import Tensor
 from harken.blocks.parts import Factory, Norm, builder, check_norm
 from harken.core.checks import Lengths, check_counts
 from harken.core.context import Context
-from harken.core.errors import Unsupported
 from harken.core.module import Module
 from harken.core.packed import Packed, as_packed
 from harken.core.window import Window
@@ -81,19 +80,18 @@ class TwoWayAttention(Module):
         context: Context | None = None,
     ) -> tuple[Any, Any]:
         """Each output has its input's form. A mask or a bias is ``[..., x, memory]``."""
-        if window is not None and not window.is_full:
-            raise Unsupported("TwoWayAttention reads both sequences whole, so it takes no window")
         if context is None:
             self._check_frames("memory", memory, self.memory_dim)
-        first, context = self._enter(x, lengths, None, None, None, context)
-        context.require_offline("TwoWayAttention")
+        first, context = self._enter(x, lengths, window, None, None, context)
+        context.require_whole_items("TwoWayAttention")
         second = as_packed(memory, memory_lengths, "memory", "memory_lengths")
         context = Context(recordings=context.recordings)
         y = self.attention(first, memory=second, mask=mask, bias=bias, context=context)
         mask, bias = (None if pairs is None else pairs.mT for pairs in (mask, bias))
         z = self.memory_attention(second, memory=first, mask=mask, bias=bias, context=context)
-        return self._finish(y, self.norm, first, x), self._finish(
-            z, self.memory_norm, second, memory
+        return (
+            self._finish(y, self.norm, first, x),
+            self._finish(z, self.memory_norm, second, memory),
         )
 
     def _finish(self, y: Packed, norm: Any, frames: Packed, given: Tensor | Packed) -> Any:

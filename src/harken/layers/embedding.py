@@ -50,9 +50,10 @@ class Embedding(SequenceModule):
             ):
                 raise ValueError(f"vectors must be [vocab_size, dim], got {describe(vectors)}")
             (vocab_size, dim), scale = vectors.shape, 1.0 if scale is None else scale
+            trainable = bool(trainable)
             # The table holds them from here on.
             del self.arguments["vectors"]
-            self.arguments.update(vocab_size=vocab_size, dim=dim, scale=scale)
+            self.arguments.update(vocab_size=vocab_size, dim=dim, scale=scale, trainable=trainable)
         if vocab_size is None or dim is None:
             raise TypeError("an embedding needs vocab_size= and dim=, or vectors=")
         check_counts(vocab_size=vocab_size, dim=dim)
@@ -63,7 +64,7 @@ class Embedding(SequenceModule):
         self.table = nn.Embedding(vocab_size, dim)
         with torch.no_grad():
             self.table.weight.copy_(self.table.weight / self.scale if vectors is None else vectors)
-        self.table.requires_grad_(vectors is None if trainable is None else trainable)
+        self.table.requires_grad_(trainable is None or trainable)
         self.noise, self.dropout = GaussianNoise(std=noise), Dropout(dropout)
 
     def compute(self, x: Packed, context: Context) -> Packed:

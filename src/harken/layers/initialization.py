@@ -21,6 +21,8 @@ def init_xavier(module: M, *, gain: float = 1.0) -> M:
     check_instance("module", module, nn.Module, "an encoder")
     with torch.no_grad():
         for layer in module.modules():
+            if isinstance(layer, nn.LayerNorm | nn.RMSNorm):  # Their gains can be matrices.
+                continue
             own = {k: p for k, p in layer.named_parameters(recurse=False) if p.requires_grad}
             matrices = [p for name, p in own.items() if "weight" in name and p.dim() > 1]
             for weight in matrices:

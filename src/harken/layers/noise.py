@@ -66,6 +66,7 @@ class ModalityDropout(Layer):
         self, features: Mapping[str, Tensor], present: Tensor | None = None
     ) -> dict[str, Tensor]:
         """``present``, ``[batch, modalities]``, keeps an item from losing the only one it has."""
+        _check_features(features)
         self.check_names(features)
         batch = next(iter(features.values()))
         if not self.training or not self.p or not len(batch):
@@ -90,3 +91,14 @@ class ModalityDropout(Layer):
             raise ValueError(
                 f"weights must name the modalities {list(modalities)}, got {list(self.weights)}"
             )
+
+
+def _check_features(features: Mapping[str, Tensor]) -> None:
+    parts = list(features.values()) if isinstance(features, Mapping) else []
+    if not parts or not all(isinstance(x, Tensor) for x in parts):
+        raise TypeError(
+            f"features must map names to [batch, ...] tensors, got {describe(features)}"
+        )
+    if any(x.shape[0] != parts[0].shape[0] for x in parts):
+        sizes = {name: x.shape[0] for name, x in features.items()}
+        raise ValueError(f"features must hold the same items in each modality, got {sizes}")

@@ -43,10 +43,17 @@ class Pooling(ItemModule):
     def compute(self, x: Packed, context: Context) -> Tensor:
         context.require_offline("Pooling")
         x = x if self.attention is None else self.attention(x, context=context)
-        if x.values.dim() != 2 or (self.mode not in ops.POOLINGS and x.values.shape[1] % 2):
-            raise ValueError(f"cannot pool frames of {list(x.values.shape[1:])} by {self.mode!r}")
+        if x.values.dim() != 2:
+            raise ValueError(
+                f"Pooling takes [batch, time, dim], got frames of {list(x.values.shape[1:])}. "
+                "For one item pass x[None], and embed tokens first"
+            )
         if self.mode in ops.POOLINGS:
             return ops.pool(x, self.mode)
+        if x.values.shape[1] % 2:
+            raise ValueError(
+                f"mode={self.mode!r} needs an even number of features, got {x.values.shape[1]}"
+            )
         forward, backward = map(x.with_values, x.values.chunk(2, 1))
         ends = ops.pool(forward, "last"), ops.pool(backward, "first")
         return torch.cat(ends, dim=1) if self.mode == "ends" else torch.add(*ends)

@@ -11,6 +11,7 @@ from harken.core.packed import Packed, pack
 from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
 from harken.layers.basic import Dropout, Linear
 from harken.layers.pooling import Pooling, PoolingName
+from harken.layers.recurrent import RecurrentEncoder
 
 
 class PooledEncoder(ItemModule):
@@ -43,6 +44,7 @@ class PooledEncoder(ItemModule):
         _add_encoder(self, frontend, encoder)
         self.pooling = pooling if isinstance(pooling, Pooling) else Pooling(mode=pooling)
         check_joins(encoder, self.pooling, ("encoder", "pooling"))
+        _check_ends(encoder, self.pooling.mode)
         self.dim = self.pooling.output_dim(output_dim(encoder, dim))
 
     def compute(self, x: Packed, context: Context) -> Tensor:
@@ -118,6 +120,16 @@ def _add_encoder(model: Module, frontend: nn.Module | None, encoder: nn.Module) 
     model.frontend, model.encoder = check_part("frontend", frontend), encoder
 
 
+def _check_ends(encoder: nn.Module, mode: str) -> None:
+    if not isinstance(encoder, RecurrentEncoder) or not mode.endswith("ends"):
+        return
+    if not encoder.bidirectional or encoder.merge != "concat":
+        raise ValueError(
+            f"pooling={mode!r} needs two directions side by side: bidirectional=True and "
+            "merge='concat'. For one direction pass pooling='last'"
+        )
+
+
 def _encode(model: Any, x: Packed, context: Context) -> Packed:
     return model.encoder(apply(model.frontend, x, context), context=context)
 
@@ -125,6 +137,7 @@ def _encode(model: Any, x: Packed, context: Context) -> Packed:
 def make_head(dim: int, num_classes: int | None, head: nn.Module | None) -> nn.Module:
     if head is not None and num_classes is None:
         check_instance("head", head, nn.Module, "torch.nn.Linear(dim, classes)")
+        check_part("head", head)
         if input_dim(head) not in (None, dim):
             raise ValueError(f"head must take {dim} features, got {input_dim(head)}")
         return head

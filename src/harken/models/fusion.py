@@ -50,7 +50,7 @@ class LateFusion(Module):
             raise TypeError(f"encoders must map names to encoders, got {describe(encoders)}")
         self.encoders: Any = nn.ModuleDict()
         for name, encoder in encoders.items():
-            pooled = encoder if isinstance(encoder, ItemModule) else PooledEncoder(encoder=encoder)
+            pooled = _pooled(f"encoders[{name!r}]", encoder)
             try:
                 self.encoders[name] = pooled
             except KeyError as error:
@@ -74,7 +74,7 @@ class LateFusion(Module):
         encoder the batch may hold any others. With more, a name that has no encoder is refused
         if one that has is absent, since that looks like a misspelling.
         """
-        given = self._pack(inputs, lengths or {})
+        given = self._pack(inputs, {} if lengths is None else lengths)
         size = next(iter(given.values())).layout.batch_size
         features, present = {}, []
         for name, encoder in self.encoders.items():
@@ -89,6 +89,8 @@ class LateFusion(Module):
     def _pack(self, inputs: Mapping[str, Any], lengths: Mapping[str, Any]) -> dict[str, Packed]:
         check_instance("inputs", inputs, Mapping, "{'audio': audio, 'text': tokens}")
         check_instance("lengths", lengths, Mapping, "{'audio': [50, 31], 'text': [6, 4]}")
+        for name, encoder in self.encoders.items():
+            encoder._check_frames(f"inputs[{name!r}]", inputs.get(name), encoder.input_dim)
         given = {
             name: as_packed(x, lengths.get(name), f"inputs[{name!r}]", f"lengths[{name!r}]")
             for name in self.encoders
@@ -106,6 +108,16 @@ class LateFusion(Module):
         if any(size != next(iter(sizes.values())) for size in sizes.values()):
             raise ValueError(f"each modality needs every item, with no frames if missing: {sizes}")
         return given
+
+
+def _pooled(name: str, encoder: nn.Module) -> nn.Module:
+    check_instance(name, encoder, Module, "harken.RecurrentEncoder(...)")
+    if getattr(encoder, "dim", None) is None:
+        raise TypeError(
+            f"{name} does not say how wide its output is. "
+            "Wrap an encoder of frames in harken.PooledEncoder(encoder=..., dim=...)"
+        )
+    return encoder if isinstance(encoder, ItemModule) else PooledEncoder(encoder=encoder)
 
 
 def _no_frames(encoder: Any, size: int) -> Packed:

@@ -26,13 +26,15 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
     names = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
     ends = ("", "_reverse") if layer.bidirectional else ("",)
     weights = [getattr(layer, name + end) for end in ends for name in names]
+    # On the padded grid, an LSTM that reads backwards can carry only zeros through the padding.
+    needs_packing = lstm and layer.bidirectional and state is not None
     if state is None:
         state = x.values.new_zeros(1 + lstm, len(ends), layout.batch_size, layer.hidden_size)
     if torch.compiler.is_exporting():
         return _recur_traced(x, weights, state)
     if torch.compiler.is_compiling():  # PyTorch compiles no recurrent kernel.
         return torch.compiler.disable(recur)(x, layer, state)
-    if layout.total and x.values.is_cuda:
+    if layout.total and (x.values.is_cuda or needs_packing):
         return _recur_packed(x, layer, state)
     loop_wins = layout.batch_size > 1 or needs_gradient(x.values, *weights)
     if layout.total and not lstm and loop_wins and is_plain_cpu(x.values, *weights):
