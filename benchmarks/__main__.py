@@ -6,10 +6,10 @@ import warnings
 
 import torch
 
-from benchmarks import encoders, layers, recognisers, slp
+from benchmarks import encoders, layers, recognisers, slp, streams
 from benchmarks.harness import machine, measure
 
-SUITES = (encoders, layers, recognisers, slp)
+SUITES = (encoders, layers, recognisers, slp, streams)
 
 
 def main() -> None:

@@ -1,13 +1,18 @@
-"""Peak memory of a training run whose every step has new lengths: python -m benchmarks.memory"""
+"""Growth of peak memory, each job in a new process: python -m benchmarks.memory"""
 
+import multiprocessing
 import random
 import resource
+import statistics
 import sys
+import time
+from collections.abc import Callable
 
 import torch
 
 import harken
-from benchmarks.batches import draw
+from benchmarks import encoders, streams
+from benchmarks.batches import draw, runner
 
 
 def peak_megabytes() -> float:
@@ -15,17 +20,78 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def main() -> None:
+def growth(job: Callable[[], object]) -> str:
+    before = peak_megabytes()
+    job()
+    return f"{peak_megabytes() - before:.0f} MB"
+
+
+def long_layer(frames: int, dim: int, mode: str, theirs: bool) -> str:
+    ours, peer, table = streams.conformers(1, dim)
+    run = (
+        runner(peer, lambda x: peer(x, pos_embs=table(x))[0], mode)
+        if theirs
+        else runner(ours, ours, mode)
+    )
+    return growth(lambda: run(torch.randn(1, frames, dim)))
+
+
+def mixed_training(name: str, theirs: bool) -> str:
+    ours, peer, call = encoders.ENCODERS[name][1](256, 4)
+    run = runner(peer, call, "train") if theirs else runner(ours, lambda b: ours(*b[:2]), "train")
+    rng = random.Random(0)
+    return growth(lambda: [run(draw("mixed", 256)(rng)) for _ in range(10)])
+
+
+def long_training() -> str:
+    """The whole process, over steps that all have new lengths."""
     encoder = harken.ConformerEncoder(dim=256, num_layers=2, num_heads=4)
     optimizer = torch.optim.AdamW(encoder.parameters(), fused=True)
-    rng, batches = random.Random(0), draw("mixed", 256)
-    for step in range(1, 501):
-        batch = batches(rng)
-        encoder(batch.x, batch.lengths).square().mean().backward()
+    rng, peaks = random.Random(0), []
+    for _ in range(500):
+        encoder(*draw("mixed", 256)(rng)[:2]).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % 100 == 0:
-            print(f"step {step}: peak {peak_megabytes():.0f} MB", flush=True)
+        peaks.append(peak_megabytes())
+    return f"{peaks[99]:.0f} MB at step 100, {peaks[-1]:.0f} MB at step 500"
+
+
+def long_stream() -> str:
+    """At 25 frames a second. Pushes of a minute cover the time between the measurements."""
+    encoder = harken.ConformerEncoder(dim=256, num_layers=12, num_heads=4)
+    live, results = harken.stream(encoder, window=harken.Window.chunked(16, 4)), []
+    for minute in range(1, 61):
+        live.push(torch.randn(1, 1504, 256))
+        if minute in (1, 60):
+            times = []
+            for x in torch.randn(100, 1, 16, 256):
+                start = time.perf_counter()
+                live.push(x)
+                times.append(time.perf_counter() - start)
+            state = sum(t.nbytes for t in live.states[0].values()) / 1e6
+            results.append(f"{statistics.median(times) * 1e3:.1f} ms and {state:.2f} MB of state")
+    return f"{results[0]} after a minute, {results[1]} after an hour"
+
+
+def main() -> None:
+    def isolated(job: Callable[..., str], *arguments: object) -> str:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(job, arguments)
+
+    def compare(title: str, job: Callable[..., str], *arguments: object) -> None:
+        ours, theirs = (isolated(job, *arguments, peer) for peer in (False, True))
+        print(f"{title}: {ours}, and the peer {theirs}", flush=True)
+
+    for mode in ("infer", "train"):
+        compare(f"One layer, 3,000 frames, {mode}", long_layer, 3000, 256, mode)
+    print(
+        "One layer at dim 64, 12,000 frames, train:",
+        isolated(long_layer, 12_000, 64, "train", False),
+    )
+    for name in encoders.ENCODERS:
+        compare(f"{name} 256 mixed train", mixed_training, name)
+    print("A step of a stream:", isolated(long_stream))
+    print("A long training run:", isolated(long_training))
 
 
 if __name__ == "__main__":

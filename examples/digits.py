@@ -34,10 +34,7 @@ def draw_batch(recordings, size):
     return features, [[digit for _, digit in parts] for parts in utterances]
 
 
-def main(steps=700, picture="attention.png"):
-    random.seed(0)
-    torch.manual_seed(0)
-    train, test = load_recordings()
+def train_model(recordings, steps, draw_window=harken.Window):
     model = harken.CTCModel(
         frontend=harken.ConvolutionalSubsampling(input_dim=13, dim=96, factor=2, channels=32),
         encoder=harken.ConformerEncoder(dim=96, num_layers=2, num_heads=4, kernel_size=15),
@@ -47,15 +44,21 @@ def main(steps=700, picture="attention.png"):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
 
     for _ in track(range(steps), description="Training"):
-        features, digits = draw_batch(train, 16)
-        loss = harken.ctc_loss(model(features), digits, blank=10)
+        features, digits = draw_batch(recordings, 16)
+        loss = harken.ctc_loss(model(features, window=draw_window()), digits, blank=10)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
+    return model.eval()
 
-    model.eval()
+
+def main(steps=700, picture="attention.png"):
+    random.seed(0)
+    torch.manual_seed(0)
+    train, test = load_recordings()
+    model = train_model(train, steps)
     features, digits = draw_batch(test, 500)
     with torch.no_grad():
         heard = [" ".join(map(str, ids)) for ids in harken.ctc_greedy(model(features), blank=10)]

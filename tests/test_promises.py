@@ -126,6 +126,8 @@ CASES = [
         ),
         tokens,
     ),
+    Case(h.LogMel(sample_rate=400, num_mels=4, floor=0.01, preemphasis=0.9), torch.randn),
+    Case(h.SpecAugment(band_width=2)),
     Case(Fusion(), with_memory, WHOLE),
     Case(h.TransformerEncoder(**SIZES).blocks[0]),
     Case(h.ConformerEncoder(**SIZES).blocks[0]),
@@ -144,7 +146,10 @@ BASES = {h.SequenceModule, h.CrossModule, h.ResizingModule, h.ItemModule, h.Posi
 def test_keeps_the_promises(case):
     report = h.testing.check(case.module, inputs=case.inputs)
     limited = any(isinstance(part, h.LearnedPositions) for part in case.module.modules())
-    skipped = ("long_items",) * limited + case.skipped
+    offline = case.skipped or isinstance(case.inputs(1), dict)
+    skipped = (
+        ("long_items",) * limited + case.skipped + ("streamed_equals_offline",) * bool(offline)
+    )
     assert report.passed == [name for name in CHECKS if name not in skipped]
     assert tuple(report.skipped) == skipped
 

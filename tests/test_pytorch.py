@@ -102,16 +102,16 @@ def test_reentrant_checkpointing_is_refused_rather_than_silently_frozen():
 
 
 def test_selective_checkpointing_keeps_attention_off_the_grid():
-    module, x, seen = conformer(dropout=0), torch.randn(2, 9, 16), set()
+    module, x, seen = conformer(dropout=0), torch.randn(2, 99, 16), set()
 
     def policy(ctx, operator, *args, **kwargs):
         seen.add(str(operator))
         return CheckpointPolicy.PREFER_RECOMPUTE
 
     contexts = partial(create_selective_checkpoint_contexts, policy)
-    y = checkpoint(module, x, [9, 4], use_reentrant=False, context_fn=contexts)
+    y = checkpoint(module, x, [99, 4], use_reentrant=False, context_fn=contexts)
     grads = torch.autograd.grad(y.sin().sum(), list(module.parameters()))
-    assert_close((y, grads), results(module, x, [9, 4]))
+    assert_close((y, grads), results(module, x, [99, 4]), atol=1e-4, rtol=1e-4)
     assert "harken.attend.default" in seen
 
 

@@ -16,6 +16,7 @@ from harken.core.module import ItemModule, ResizingModule, SequenceModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording, record
 from harken.core.window import Window
+from harken.data.windows import WindowSampler
 from harken.interop import accelerate, convert
 from harken.layers.alignment import ContentAttention, KeyValueAttention, LocationAwareAttention
 from harken.layers.attention import MultiHeadAttention
@@ -47,6 +48,9 @@ from harken.ops import attention_route, rotate, sinusoids
 from harken.runtime.decoding import Decoding
 from harken.runtime.scorers import CTCPrefixScorer, Scorer
 from harken.runtime.search import Hypothesis
+from harken.runtime.streaming import Stream, stream
+from harken.speech.captions import Captions
+from harken.speech.features import LogMel, SpecAugment
 
 __all__ = [
     "BatchNorm",
@@ -54,6 +58,7 @@ __all__ = [
     "BranchformerEncoder",
     "CTCModel",
     "CTCPrefixScorer",
+    "Captions",
     "Classifier",
     "ConformerBlock",
     "ConformerConvolution",
@@ -83,6 +88,7 @@ __all__ = [
     "LearnedPositions",
     "Linear",
     "LocationAwareAttention",
+    "LogMel",
     "ModalityDropout",
     "MultiHeadAttention",
     "NystromAttention",
@@ -102,7 +108,9 @@ __all__ = [
     "SequenceToSequence",
     "SingleHeadAttention",
     "SinusoidalPositions",
+    "SpecAugment",
     "Stack",
+    "Stream",
     "TransformerBlock",
     "TransformerDecoder",
     "TransformerEncoder",
@@ -110,6 +118,7 @@ __all__ = [
     "TwoWayAttention",
     "Unsupported",
     "Window",
+    "WindowSampler",
     "accelerate",
     "attention_route",
     "convert",
@@ -123,5 +132,6 @@ __all__ = [
     "record",
     "rotate",
     "sinusoids",
+    "stream",
     "testing",
 ]

@@ -10,6 +10,13 @@ from harken.ops.attention.plan import plan_tiles
 from tests import strategies
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _tiles_at_every_size():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops.attention, "_SMALL_GRID_PAIRS", -1)
+        yield
+
+
 def heads(sizes, width=4):
     items = [torch.randn(n, 2, width, dtype=torch.float64) for n in sizes]
     return harken.pack(items).map(torch.Tensor.requires_grad_)

@@ -224,3 +224,12 @@ def test_a_changed_table_and_a_layer_that_cannot_run_are_refused():
 def test_a_convolution_that_harken_cannot_repeat_is_refused(options):
     with pytest.raises(harken.Unsupported, match="cannot convert"):
         harken.convert(Conv1d(16, 3, in_channels=16, **options))
+
+
+@pytest.mark.parametrize("kind", ["RelPosMHAXL", "RoPEMHA", "regularMHA"])
+def test_a_converted_conformer_streams_to_the_peers_chunked_numbers(kind):
+    peer = recogniser(encoder_module="conformer", attention_type=kind, num_decoder_layers=0)
+    live = harken.stream(harken.convert(peer), window=harken.Window.chunked(4, 2))
+    x = torch.randn(2, 31, 10)
+    y = torch.cat([*map(live.push, x.split(5, dim=1)), live.flush()], dim=1)
+    assert_close(y, peer.encode(x, dynchunktrain_config=DynChunkTrainConfig(4, 2)), **CLOSE)

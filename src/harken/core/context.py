@@ -136,7 +136,10 @@ class Context:
     def require_offline(self, layer: str) -> None:
         """Refuse a step of a stream or a search."""
         if self.history is not None or self.cache is not None:
-            raise Unsupported(f"{layer} reads each item whole, so it cannot stream")
+            raise Unsupported(
+                f"{layer} reads each item whole, so it cannot stream. Run it offline, or replace "
+                "it by a layer that looks only at the past"
+            )
 
     def require_whole_items(self, layer: str, *, masks: bool = False) -> None:
         """Refuse what would hide frames from a layer that reads each item whole."""
@@ -159,5 +162,10 @@ class Context:
         """Keep each item's last frames in ``y``, as many as it has in ``new``."""
         if self.history is None:
             return y
-        firsts = y.layout.offsets + y.lengths - new.lengths
-        return Packed(y.values.index_select(0, firsts[new.items] + new.positions), new)
+        if new.is_single:
+            return Packed(y.values[y.layout.total - new.total :], new)
+
+        def rows() -> Tensor:
+            return (y.layout.offsets + y.lengths - new.lengths)[new.items] + new.positions
+
+        return Packed(y.values.index_select(0, y.layout.paired("last", new, rows)), new)

@@ -28,7 +28,11 @@ class Layout:
         uniform: Whether all items are known to have ``longest`` frames.
         starts: The time of each item's first frame, or None for zero.
         streaming: Whether the items are pieces of longer sequences.
+        lasting: Whether a stream keeps it from step to step. Only then may its cache hold what
+            depends on weights.
     """
+
+    lasting = False
 
     def __init__(
         self,
@@ -169,9 +173,14 @@ class Layout:
             return build()
         if key not in self._cache:
             # The same batch may be trained on later, and autograd refuses inference tensors.
-            with torch.inference_mode(False):
+            # Leaving inference mode switches gradients on.
+            with torch.inference_mode(False), torch.no_grad():
                 self._cache[key] = build()
         return self._cache[key]
+
+    def paired(self, key: Hashable, other: Layout, build: Callable[[], T]) -> T:
+        """As `cached`, for something that depends on another layout's lengths too."""
+        return build() if is_compiling() else self.cached((key, other.sizes, other.longest), build)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_cache": {}}
@@ -241,6 +250,9 @@ class Layout:
                 return grid
             return F.pad(grid, (0, 0) * len(tail) + (0, width - self.longest))
         width = self.longest if width is None else width
+        if self._is_audio(values.dim()):
+            items = values.split_with_sizes(self.sizes)
+            return torch.stack([F.pad(item, (0, width - len(item))) for item in items])
         grid = values.new_zeros(self.batch_size * width, *tail)
         grid.index_put_((self._grid_rows(width),), values)
         return grid.view(self.batch_size, width, *tail)
@@ -251,7 +263,13 @@ class Layout:
             return (grid if grid.shape[1] == self.longest else grid[:, : self.longest]).flatten(
                 0, 1
             )
+        if self._is_audio(grid.dim() - 1):
+            return torch.cat([row[:size] for row, size in zip(grid, self.sizes, strict=True)])
         return grid.flatten(0, 1).index_select(0, self._grid_rows(grid.shape[1]))
+
+    def _is_audio(self, axes: int) -> bool:
+        """Long items of single numbers are cheaper to copy one by one than to index."""
+        return axes == 1 and not is_compiling() and self.total > 1024 * self.batch_size
 
     def _grid_rows(self, width: int) -> Tensor:
         return self.cached(("grid", width), lambda: self.items * width + self.positions)

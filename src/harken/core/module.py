@@ -66,6 +66,10 @@ class Module(Configured):
         if "forward" in vars(cls) and hasattr(super(cls, cls), "compute"):
             raise TypeError(f"{cls.__name__} must define compute, which forward calls, not forward")
 
+    def example_input(self, length: int) -> Tensor | None:
+        """An item of zeros that it could take, or None if it does not say what it takes."""
+        return None if self.input_dim is None else torch.zeros(length, self.input_dim)
+
     def _enter(
         self,
         x: Tensor | Packed,
@@ -187,7 +191,13 @@ class SequenceModule(Module):
 
 
 class ResizingModule(Module):
-    """A module that can change lengths: padded input gives ``(y, lengths)``."""
+    """A module that can change lengths: padded input gives ``(y, lengths)``.
+
+    Attributes:
+        stride: Input frames per output frame, not counting what its children do.
+    """
+
+    stride: int = 1
 
     def compute(self, x: Packed, context: Context) -> Packed:
         """Do the work on real frames. `Layout.resized` gives the layout of the result."""

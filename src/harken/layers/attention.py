@@ -139,6 +139,7 @@ class MultiHeadAttention(CrossModule):
         if memory is None and context.history is not None:
             window.check_streams("attention")
             keys, values = (context.with_history(self, t, window.left) for t in (keys, values))
+            queries = context.history.settle(queries, keys)
         relative = None
         if self.positions is not None:
             past, future = (keys, queries) if align_end else (queries, keys)

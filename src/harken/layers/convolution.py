@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from harken import ops
 from harken.core.checks import check_choice, check_counts
@@ -13,6 +14,7 @@ from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.core.parts import apply
+from harken.core.window import FULL
 from harken.layers.basic import Activation, Linear, make_activation
 from harken.layers.norms import BatchNorm, ItemNorm
 
@@ -79,13 +81,11 @@ class Convolution(SequenceModule):
         if context.history is not None and self.future:
             window.check_streams("a centred convolution")
         # Whole chunks of history keep the chunks' edges where they are offline.
-        y = ops.convolve(
-            context.with_history(self, x, window.chunk_start(self.past + window.chunk - 1)),
-            *self._kernel(x),
-            past=self.past,
-            window=window,
-            reflect=self.padding == "reflect",
-        )
+        frames = context.with_history(self, x, window.chunk_start(self.past + window.chunk - 1))
+        reflect = self.padding == "reflect" and window.right is None
+        if context.history is not None and not is_compiling() and x.layout.longest <= window.chunk:
+            window = FULL  # The one new chunk ends where its item does.
+        y = ops.convolve(frames, *self._kernel(x), past=self.past, window=window, reflect=reflect)
         return context.without_history(y, x.layout)
 
     def _kernel(self, x: Packed) -> tuple[Tensor, Tensor | None]:

@@ -155,11 +155,15 @@ class RelativePositions(Positions):
                 raise ValueError(f"table must give [distances, {self.dim}], got {describe(rows)}")
             return rows.to(q.dtype)
 
-        key = ("distances", past, future, self.dim, self.signed, q.dtype)
-        table = self.project(layout.cached(key, embed) if self.table is None else embed())
-        term = ops.Relative(
-            q + self.position_bias.to(q.dtype), table.unflatten(1, q.shape[1:]), zero=past
+        def project() -> Tensor:
+            key = ("distances", past, future, self.dim, self.signed, q.dtype)
+            rows = layout.cached(key, embed) if self.table is None else embed()
+            return self.project(rows).unflatten(1, q.shape[1:])
+
+        table = (
+            layout.cached((self, past, future, q.dtype), project) if layout.lasting else project()
         )
+        term = ops.Relative(q + self.position_bias.to(q.dtype), table, zero=past)
         return queries.with_values(q + self.content_bias.to(q.dtype)), term
 
 

@@ -1,5 +1,6 @@
 """Recurrent encoders."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -102,7 +103,17 @@ class RecurrentEncoder(SequenceModule):
         x, finals = apply(self.embedding, x, context), []
         layer: Any
         for index, layer in enumerate(self.layers):
-            x, final = ops.recur(x.map(self.dropout) if index else x, layer)
-            finals.append(final)
+            x = x.map(self.dropout) if index else x
+            if context.history is None:
+                x, final = ops.recur(x, layer)
+                finals.append(final)
+            else:
+                first = x.values.new_zeros(1 + isinstance(layer, nn.LSTM), 1, layer.hidden_size)
+                x = context.history.carry(layer, first, partial(_resume, x, layer))
         x = x.map(self.output_dropout)
         return x.map(lambda y: torch.add(*y.chunk(2, 1))) if self.merge == "sum" else x, finals
+
+
+def _resume(x: Packed, layer: Any, state: Tensor) -> tuple[Packed, Tensor]:
+    y, final = ops.recur(x, layer, state.movedim(0, 2))
+    return y, final.movedim(2, 0)

@@ -60,6 +60,8 @@ class ConvolutionalSubsampling(ResizingModule):
 class _Halve(ResizingModule):
     """Halve time and frequency, on frames of ``[bands, channels]``."""
 
+    stride = 2
+
     def __init__(self, in_channels: int, out_channels: int, activation: Activation) -> None:
         super().__init__()
         bound = (9 * in_channels) ** -0.5

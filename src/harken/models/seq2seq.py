@@ -1,7 +1,6 @@
 """An encoder and a decoder, with their search."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import torch
@@ -19,6 +18,7 @@ from harken.layers.embedding import Embedding
 from harken.layers.positions import LearnedPositions
 from harken.models.tokens import Tokens, as_tokens
 from harken.runtime.decoding import Decoding
+from harken.runtime.modes import evaluating
 from harken.runtime.scorers import Scorer
 from harken.runtime.search import Hypothesis, Search
 
@@ -177,7 +177,7 @@ class SequenceToSequence(Module):
             check_counts(max_length=max_length, minimum=min_length)
             if max_length > most:
                 raise ValueError(f"max_length={max_length}, but learned positions allow {most}")
-        with torch.no_grad(), _evaluating(self):
+        with evaluating(self.modules()):
             memory = self._encode(x, lengths, window=window)
             limits = [
                 int(min(max(2 * n + 10, min_length), most)) if max_length is None else max_length
@@ -219,15 +219,3 @@ class SequenceToSequence(Module):
                 f"{[list(table.shape) for table in tables]}"
             )
         self.head.weight = tables[0]
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

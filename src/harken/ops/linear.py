@@ -11,7 +11,7 @@ from torch import Tensor
 from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
 
 # Below these sizes, oneDNN's cost per call outweighs its gain.
-_ONEDNN_MIN_MULTIPLICATIONS = 1 << 22
+_ONEDNN_MIN_MULTIPLICATIONS = 1 << 23
 _ONEDNN_MIN_TRAINING_ROWS = 16
 # With few rows, MKL on AMD processors reads a large weight with one thread only. It uses all of
 # them if the factors are swapped, or the weight is split.

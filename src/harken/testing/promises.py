@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from harken.blocks.stack import StackBase
 from harken.core.errors import Unsupported
+from harken.core.packed import pack
 from harken.core.window import Window
 from harken.layers.attention import MultiHeadAttention
+from harken.runtime.streaming import stream
 from harken.testing.subject import Item, Subject
 
 # Past the tables of 2,500 or 5,000 positions that are common.
@@ -112,6 +114,27 @@ def windows_hide_the_future(subject: Subject) -> None:
         _expect([after], [before], f"under {window}, outputs before a changed frame", 1e-6)
 
 
+def streamed_equals_offline(subject: Subject) -> None:
+    module, items = subject.module(), subject.items((150, 9, 101))
+    if not subject.is_harken or len(items[0]) > 1:
+        raise Unsupported("only harken's modules with one input stream")
+    for window in (Window.causal(5), Window.chunked(4, left_chunks=1)):
+        live, states, outputs = stream(module, window=window), None, []
+        for step in range(6):
+            # Each item is cut in other places, and some pieces are empty.
+            cuts = [
+                [0, 3, 3, 40, 41, 99, None],
+                [0, 0, 1, 2, 7, 9, None],
+                [0, 32, 64, 64, 70, 96, None],
+            ]
+            pieces = [item["x"][a[step] : a[step + 1]] for item, a in zip(items, cuts, strict=True)]
+            y, states = live.step(pack(pieces), states, final=step == 5)
+            outputs.append(y.unbind())
+        streamed = [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+        offline = subject.run(module, subject.batch(items), window=window)
+        _expect(streamed, offline, f"under {window}, streamed and offline")
+
+
 def dtypes(subject: Subject) -> None:
     items = subject.items((9, 4))
     expected = subject.run(subject.module(), subject.batch(items))
@@ -161,6 +184,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
         empty_items,
         long_items,
         windows_hide_the_future,
+        streamed_equals_offline,
         dtypes,
         inputs_untouched,
         export,

@@ -18,6 +18,9 @@ __all__ = ["Relative", "Task", "attend", "attend_cached", "attention_route", "ca
 
 Route = Literal["auto", "grid"]
 
+# A grid of up to this many pairs costs less to compute than to cut into tiles.
+_SMALL_GRID_PAIRS = 1 << 14
+
 # Not per thread: checkpointing repeats the forward pass on autograd's own threads.
 _route: Route = "auto"
 
@@ -63,6 +66,10 @@ def _suits_tiles(queries: Packed, keys: Packed, values: Packed, task: Task) -> b
         return False
     if torch.compiler.is_compiling():
         return queries.values.is_cpu and not torch.compiler.is_exporting()
+    rows, columns = queries.layout, keys.layout
+    items = 1 if rows.lasting and rows.uniform and columns.uniform else rows.batch_size
+    if items * rows.longest * columns.longest <= _SMALL_GRID_PAIRS:
+        return False
     # With no padding and nothing to add, the grid is one call of PyTorch's fused kernel.
     fused = (
         queries.layout.uniform

@@ -1,6 +1,8 @@
 """Attention on the padded grid: the plain route, for any device and for export."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,8 @@ from harken.ops.dispatch import at_least_float32, is_transformed
 from harken.ops.dropout import dropout
 from harken.ops.softmax import masked_softmax
 
+T = TypeVar("T")
+
 
 def attend_grid(
     queries: Packed, keys: Packed, values: Packed, task: Task, *, explicit: bool
@@ -21,7 +25,7 @@ def attend_grid(
     """Pad, attend, and return the real rows. ``explicit`` rules out the fused kernels."""
     rows, columns = queries.layout, keys.layout
     q, k, v = (x.layout.pad(x.values).transpose(1, 2) for x in (queries, keys, values))
-    visible, bias = _visible(rows, columns, task), None
+    visible, bias = _kept(_visible, rows, columns, task), None
     if task.mask is not None:
         mask = _crop(task.mask, rows, columns)
         visible = mask if visible is None else visible & mask
@@ -98,10 +102,26 @@ def _visible(rows: Layout, columns: Layout, task: Task) -> Tensor | None:
 def _relative_term(relative: Relative, rows: Layout, columns: Layout, task: Task) -> Tensor:
     queries = rows.pad(relative.queries * task.scale).transpose(1, 2)
     scores = queries @ relative.table.permute(1, 2, 0)
+    index = _kept(_table_rows, rows, columns, task)
+    return scores.gather(-1, index.expand(*scores.shape[:2], -1, -1))
+
+
+def _table_rows(rows: Layout, columns: Layout, task: Task) -> Tensor:
+    assert task.relative is not None
     query_times, key_times = _times(rows, columns, task)
     # Only padding reaches past the table.
-    index = (key_times - query_times + relative.zero).clamp(0, relative.table.shape[0] - 1)
-    return scores.gather(-1, index.expand(*scores.shape[:2], -1, -1))
+    return (key_times - query_times + task.relative.zero).clamp(0, task.relative.table.shape[0] - 1)
+
+
+def _kept(
+    build: Callable[[Layout, Layout, Task], T], rows: Layout, columns: Layout, task: Task
+) -> T:
+    """Build a grid that depends on no weights once for all layers."""
+    if torch.compiler.is_compiling():
+        return build(rows, columns, task)
+    table = None if task.relative is None else (task.relative.zero, len(task.relative.table))
+    key = (build.__name__, task.window, task.align_end, table)
+    return rows.paired(key, columns, lambda: build(rows, columns, task))
 
 
 def _append(x: Tensor, extra: Tensor) -> Tensor:

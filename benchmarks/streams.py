@@ -1,0 +1,57 @@
+"""One step of 16 frames through twelve Conformer layers, and one layer on a long input."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import harken
+from benchmarks.batches import draw, runner
+from benchmarks.harness import Contest, Row
+
+DIM, CHUNK, LEFT_CHUNKS = 256, 16, 4
+
+
+def conformers(layers: int, dim: int = DIM) -> tuple[Any, Any, Any]:
+    """harken's encoder, SpeechBrain's, and the latter's position table."""
+    from speechbrain.lobes.models.transformer.Conformer import ConformerEncoder
+    from speechbrain.nnet.attention import RelPosEncXL
+
+    peer = ConformerEncoder(layers, dim, 4 * dim, 4, dropout=0.1)
+    return harken.convert(peer), peer, RelPosEncXL(dim)
+
+
+def _step(streams: int) -> Contest:
+    from speechbrain.utils.dynamic_chunk_training import DynChunkTrainConfig
+
+    ours, peer, table = conformers(12)
+    live = harken.stream(ours, window=harken.Window.chunked(CHUNK, LEFT_CHUNKS))
+    context = peer.eval().make_streaming_context(DynChunkTrainConfig(CHUNK, LEFT_CHUNKS))
+
+    @torch.no_grad()
+    def theirs(x: torch.Tensor) -> None:
+        left = context.layers[0].mha_left_context
+        length = CHUNK + (0 if left is None else left.shape[1])
+        peer.forward_streaming(x, context, table.make_pe(length))
+
+    contest = Contest(lambda rng: torch.randn(streams, CHUNK, DIM), live.push, theirs)
+    for run in (live.push, theirs) * (LEFT_CHUNKS + 1):  # Fills the left context.
+        run(torch.randn(streams, CHUNK, DIM))
+    return contest
+
+
+def _long(mode: str) -> Contest:
+    ours, peer, table = conformers(1)
+    return Contest(
+        draw("long", DIM),
+        runner(ours, lambda b: ours(b.x), mode),
+        runner(peer, lambda b: peer(b.x, pos_embs=table(b.x))[0], mode),
+    )
+
+
+def rows() -> Iterator[Row]:
+    for streams in (1, 16):
+        yield Row(f"stream {streams}", "SpeechBrain", partial(_step, streams))
+    for mode in ("infer", "train"):
+        yield Row(f"long {mode}", "SpeechBrain", partial(_long, mode))

@@ -1,0 +1,1 @@
+"""Floor 4: what training draws and batches."""

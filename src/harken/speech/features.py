@@ -1,0 +1,168 @@
+"""Log-mel features, and their augmentation."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harken import ops
+from harken.core.checks import check_counts, check_probabilities, describe
+from harken.core.context import Context
+from harken.core.module import ResizingModule, SequenceModule
+from harken.core.packed import Packed
+from harken.ops.dispatch import at_least_float32
+
+
+class LogMel(ResizingModule):
+    """From samples, ``[batch, time]`` in -1 to 1, to the log of their power in Slaney's mel bands.
+
+    A frame ends with its own ``hop`` samples, so ``n`` samples give ``ceil(n / hop)`` frames.
+
+    Args:
+        sample_rate: In hertz.
+        num_mels: Features per frame.
+        frame_length: Samples under the Hann window; by default 25 ms.
+        hop: Samples per frame; by default 10 ms.
+        fft_size: By default the next power of two.
+        floor: Added to the power before the logarithm.
+        periodic: The window's form, as for `torch.hann_window`.
+        center: Centre frame ``t`` on sample ``t * hop`` instead. That gives ``n // hop`` frames,
+            and cannot stream.
+        preemphasis: Take this much of the previous sample from each.
+
+    >>> features, lengths = LogMel()(torch.randn(2, 16_000), [16_000, 4_001])
+    >>> features.shape, lengths
+    (torch.Size([2, 100, 80]), tensor([100,  26]))
+    """
+
+    def __init__(
+        self,
+        *,
+        sample_rate: int = 16_000,
+        num_mels: int = 80,
+        frame_length: int | None = None,
+        hop: int | None = None,
+        fft_size: int | None = None,
+        floor: float = 1e-6,
+        periodic: bool = True,
+        center: bool = False,
+        preemphasis: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_counts(sample_rate=sample_rate, num_mels=num_mels)
+        length = sample_rate // 40 if frame_length is None else frame_length
+        self.stride = sample_rate // 100 if hop is None else hop
+        check_counts(hop=self.stride)
+        check_counts(frame_length=length, minimum=self.stride)
+        fft_size = 1 << (length - 1).bit_length() if fft_size is None else fft_size
+        check_counts(fft_size=fft_size, minimum=length)
+        self.sample_rate, self.dim, self.frame_length = sample_rate, num_mels, length
+        self.floor, self.center, self.preemphasis = floor, center, preemphasis
+        # Not buffers, which half() would round.
+        with torch.device("cpu"):
+            self._basis = _fourier_basis(length, fft_size, periodic).float()
+            self._filters = _mel_filters(sample_rate, fft_size, num_mels).float()
+
+    def example_input(self, length: int) -> Tensor:
+        return torch.zeros(length)
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        if x.values.dim() != 1 or not x.values.is_floating_point():
+            raise TypeError(
+                f"samples must be floats, [batch, time], but each is {describe(x.values[:1])}. "
+                "Mix the channels, and divide 16-bit integers by 32768"
+            )
+        if self.center:
+            context.require_offline("LogMel(center=True)")
+        hop, length, dtype = self.stride, self.frame_length, x.values.dtype
+
+        def count(samples: Tensor) -> Tensor:
+            return samples // hop if self.center else (samples + hop - 1) // hop
+
+        # Whole hops of history keep the frames where they are offline.
+        samples = context.with_history(self, x, length // hop * hop)
+        samples = samples.with_values(samples.values.to(at_least_float32(dtype)))
+        layout = samples.layout
+        grid = layout.pad(samples.values)
+        if self.preemphasis:
+            grid = (grid - self.preemphasis * F.pad(grid, (1, 0))[:, :-1]) * layout.real
+        past, rows = length // 2 if self.center else length - hop, layout.resized(count)
+        grid = F.pad(grid, (past, length + 2 * hop))
+        frames = grid.unfold(1, length, hop)[rows.items, rows.positions]
+        with torch.autocast(frames.device.type, enabled=False):
+            real, imaginary = ops.linear(frames, self._basis.to(frames)).square().chunk(2, 1)
+            power = ops.linear(real + imaginary, self._filters.to(frames))
+        y = Packed((power + self.floor).log().to(dtype), rows)
+        return y if context.history is None else context.without_history(y, x.layout.resized(count))
+
+
+def _fourier_basis(length: int, fft_size: int, periodic: bool) -> Tensor:
+    """As one product, the transform costs about what an FFT does, and it exports."""
+    bins, times = (torch.arange(n, dtype=torch.float64) for n in (fft_size // 2 + 1, length))
+    angles = bins[:, None] * times * (2 * math.pi / fft_size)
+    window = torch.hann_window(length, periodic, dtype=torch.float64)
+    return torch.cat([angles.cos(), angles.sin()]) * window
+
+
+def _mel_filters(sample_rate: int, fft_size: int, count: int) -> Tensor:
+    """Triangles of equal area, on a scale that is linear to 1 kHz and logarithmic above."""
+    nyquist, step = sample_rate / 2, math.log(6.4) / 27
+    top = 15 + math.log(nyquist / 1000) / step if nyquist > 1000 else nyquist * 0.015
+    mels = torch.linspace(0, top, count + 2, dtype=torch.float64)[:, None]
+    edges = torch.where(mels < 15, mels / 0.015, 1000 * ((mels - 15) * step).exp())
+    hertz = torch.arange(fft_size // 2 + 1, dtype=torch.float64) * (sample_rate / fft_size)
+    low, middle, high = edges[:-2], edges[1:-1], edges[2:]
+    slopes = torch.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle))
+    return slopes.clamp(min=0) * 2 / (high - low)
+
+
+class SpecAugment(SequenceModule):
+    """In training, zero random bands and spans within each item's length (Park et al., 2019).
+
+    Args:
+        bands, band_width: How many bands of features, and the most features in each.
+        spans, span_width: How many spans of frames, and the most frames in each.
+        span_share: The largest part of an item that one span covers.
+
+    >>> SpecAugment()(torch.ones(2, 100, 80), [100, 40]).shape
+    torch.Size([2, 100, 80])
+    """
+
+    def __init__(
+        self,
+        *,
+        bands: int = 2,
+        band_width: int = 27,
+        spans: int = 2,
+        span_width: int = 100,
+        span_share: float = 0.1,
+    ) -> None:
+        super().__init__()
+        check_counts(bands=bands, band_width=band_width, minimum=0)
+        check_counts(spans=spans, span_width=span_width, minimum=0)
+        check_probabilities(span_share=span_share)
+        self.bands, self.band_width = bands, band_width
+        self.spans, self.span_width, self.span_share = spans, span_width, span_share
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        if not self.training:
+            return x
+        layout, dim = x.layout, x.values.shape[1]
+        sizes = torch.full_like(layout.lengths, dim)
+        first, stop = _intervals(sizes, sizes.clamp(max=self.band_width), self.bands)
+        features = torch.arange(dim, device=layout.device)
+        bands = ((first[..., None] <= features) & (features < stop[..., None])).any(1)
+        widest = (layout.lengths * self.span_share).long().clamp(max=self.span_width)
+        first, stop = (t[layout.items] for t in _intervals(layout.lengths, widest, self.spans))
+        times = layout.positions[:, None]
+        spans = ((first <= times) & (times < stop)).any(1, keepdim=True)
+        return x.with_values(x.values.masked_fill(bands[layout.items] | spans, 0))
+
+
+def _intervals(sizes: Tensor, widest: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Draw ``[batch, count]`` intervals that lie within ``sizes``."""
+    draws = torch.rand(2, len(sizes), count, device=sizes.device)
+    widths = (draws[0] * (widest[:, None] + 1)).long()
+    firsts = (draws[1] * (sizes[:, None] - widths + 1)).long()
+    return firsts, firsts + widths
