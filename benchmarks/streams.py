@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -22,10 +23,11 @@ def conformers(layers: int, dim: int = DIM) -> tuple[Any, Any, Any]:
     return harken.convert(peer), peer, RelPosEncXL(dim)
 
 
-def _step(streams: int) -> Contest:
+def _step(streams: int, way: str) -> Contest:
     from speechbrain.utils.dynamic_chunk_training import DynChunkTrainConfig
 
     ours, peer, table = conformers(12)
+    ours = harken.freeze(ours) if way == "frozen" else ours.eval()
     live = harken.stream(ours, window=harken.Window.chunked(CHUNK, LEFT_CHUNKS))
     context = peer.eval().make_streaming_context(DynChunkTrainConfig(CHUNK, LEFT_CHUNKS))
 
@@ -35,8 +37,14 @@ def _step(streams: int) -> Contest:
         length = CHUNK + (0 if left is None else left.shape[1])
         peer.forward_streaming(x, context, table.make_pe(length))
 
-    contest = Contest(lambda rng: torch.randn(streams, CHUNK, DIM), live.push, theirs)
-    for run in (live.push, theirs) * (LEFT_CHUNKS + 1):  # Fills the left context.
+    states = [None] * streams
+
+    def step(x: torch.Tensor) -> None:
+        states[:] = live.step(harken.pack(x), states)[1]
+
+    advance = step if way == "step" else live.push
+    contest = Contest(lambda rng: torch.randn(streams, CHUNK, DIM), advance, theirs)
+    for run in (advance, theirs) * (LEFT_CHUNKS + 1):  # Fills the left context.
         run(torch.randn(streams, CHUNK, DIM))
     return contest
 
@@ -51,7 +59,7 @@ def _long(mode: str) -> Contest:
 
 
 def rows() -> Iterator[Row]:
-    for streams in (1, 16):
-        yield Row(f"stream {streams}", "SpeechBrain", partial(_step, streams))
+    for streams, way in product((1, 16), ("push", "step", "frozen")):
+        yield Row(f"stream {streams} {way}", "SpeechBrain", partial(_step, streams, way))
     for mode in ("infer", "train"):
         yield Row(f"long {mode}", "SpeechBrain", partial(_long, mode))

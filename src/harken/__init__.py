@@ -29,7 +29,7 @@ from harken.layers.gating import ConvolutionalGating
 from harken.layers.hypermixing import HyperMixing
 from harken.layers.initialization import init_xavier
 from harken.layers.noise import GaussianNoise, ModalityDropout
-from harken.layers.norms import BatchNorm, ItemNorm, ScaleNorm
+from harken.layers.norms import BatchNorm, ItemNorm, ScaleNorm, UtteranceNorm
 from harken.layers.pooling import Pooling
 from harken.layers.positions import (
     LearnedPositions,
@@ -39,25 +39,32 @@ from harken.layers.positions import (
     SinusoidalPositions,
 )
 from harken.layers.recurrent import RecurrentEncoder
-from harken.layers.subsampling import ConvolutionalSubsampling
+from harken.layers.subsampling import ConvolutionalSubsampling, StridedConvolution
 from harken.models.classifiers import Classifier, FrameClassifier, PooledEncoder
 from harken.models.ctc import CTCModel, ctc_greedy, ctc_loss
 from harken.models.fusion import LateFusion
 from harken.models.seq2seq import SequenceToSequence
 from harken.ops import attention_route, rotate, sinusoids
 from harken.runtime.decoding import Decoding
+from harken.runtime.freezing import freeze, quantize
 from harken.runtime.scorers import CTCPrefixScorer, Scorer
 from harken.runtime.search import Hypothesis
 from harken.runtime.streaming import Stream, stream
+from harken.speech.audio import AudioError, read_audio
 from harken.speech.captions import Captions
+from harken.speech.ctc import CTCRecognizer
 from harken.speech.features import LogMel, SpecAugment
+from harken.speech.transcripts import Transcript, Word
+from harken.store import load
 
 __all__ = [
+    "AudioError",
     "BatchNorm",
     "BranchformerBlock",
     "BranchformerEncoder",
     "CTCModel",
     "CTCPrefixScorer",
+    "CTCRecognizer",
     "Captions",
     "Classifier",
     "ConformerBlock",
@@ -111,24 +118,32 @@ __all__ = [
     "SpecAugment",
     "Stack",
     "Stream",
+    "StridedConvolution",
+    "Transcript",
     "TransformerBlock",
     "TransformerDecoder",
     "TransformerEncoder",
     "TwoLayer",
     "TwoWayAttention",
     "Unsupported",
+    "UtteranceNorm",
     "Window",
     "WindowSampler",
+    "Word",
     "accelerate",
     "attention_route",
     "convert",
     "ctc_greedy",
     "ctc_loss",
+    "freeze",
     "functional",
     "init_xavier",
+    "load",
     "masks",
     "ops",
     "pack",
+    "quantize",
+    "read_audio",
     "record",
     "rotate",
     "sinusoids",

@@ -56,6 +56,7 @@ FAULTS = [
     ("poisoned_padding", MasksByMultiplying()),
     ("empty_items", Faulty(per_item(lambda item: item - item[0]))),
     ("windows_hide_the_future", Faulty(per_item(lambda item: item.flip(0)))),
+    ("streamed_equals_offline", Faulty(lambda x: x + x.layout.positions[:, None])),
     ("dtypes", Faulty(lambda x: x.map(torch.Tensor.float))),
     ("inputs_untouched", Faulty(lambda x: x.map(torch.Tensor.relu_))),
     ("export", Faulty(per_item(torch.tanh))),

@@ -86,7 +86,13 @@ class Cache:
         """Keep tensors of ``[items, ...]`` that the first step builds."""
         name = self._name(owner)
         if name not in self._per_item:
-            self._per_item[name] = build()
+            # A view may be of the caller's memory, and `select` writes in place.
+            self._per_item[name] = tuple(
+                x
+                if x is None or x._base is None
+                else x.clone(memory_format=torch.contiguous_format)
+                for x in build()
+            )
         return self._per_item[name]
 
     def advance(
@@ -102,10 +108,19 @@ class Cache:
     def select(self, parents: Tensor, items: Tensor | None) -> None:
         """Keep ``items``, and let their hypotheses continue ``parents``, ``[items, beams]``."""
         if items is not None:
+            places = torch.arange(len(items), device=items.device)
+            moved = (items != places).nonzero()[:, 0]
+
+            def kept(x: Tensor) -> Tensor:
+                if len(items) > len(x):
+                    return x[items]
+                # In place, an item that ends costs one item's copy, and not the batch's.
+                return x.index_copy_(0, moved, x.index_select(0, items[moved]))[: len(items)]
+
             self._times = self._times[items]
-            self._slots = {k: tuple(x[items] for x in v) for k, v in self._slots.items()}
+            self._slots = {k: tuple(map(kept, v)) for k, v in self._slots.items()}
             self._per_item = {
-                k: tuple(x if x is None else x[items] for x in v) for k, v in self._per_item.items()
+                k: tuple(x if x is None else kept(x) for x in v) for k, v in self._per_item.items()
             }
         rows = torch.arange(len(parents), device=parents.device) if items is None else items
         index = rows[:, None], parents

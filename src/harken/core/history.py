@@ -23,7 +23,7 @@ class History:
     a step can be repeated. ``layouts`` lasts from step to step.
 
     Attributes:
-        states: The new states, complete once the step has run.
+        states: The new states, complete once the step has run. They are views of the batch.
     """
 
     def __init__(
@@ -54,8 +54,7 @@ class History:
         values, stop = torch.cat(parts), 0
         for state, size in zip(self.states, sizes, strict=True):
             stop, kept = stop + size, size if frames is None else min(size, frames)
-            # A copy, or saving one stream's state would save its neighbours' frames too.
-            state[key] = values[stop - kept : stop].clone()
+            state[key] = values[stop - kept : stop]
         return Packed(values, self._lasting(tuple(sizes), x.layout.sizes, values.device))
 
     def carry(
@@ -65,7 +64,7 @@ class History:
         key = self._key(owner)
         y, new = step(torch.stack([state.get(key, first) for state in self._old]))
         for state, item in zip(self.states, new, strict=True):
-            state[key] = item.clone()
+            state[key] = item
         return y
 
     def settle(self, x: Packed, beside: Packed) -> Packed:

@@ -1,5 +1,6 @@
 """Parts that users hand to a stack or a model: harken's modules, or layers on single frames."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 from harken.core.checks import check_counts, check_instance
 from harken.core.context import Context
-from harken.core.module import Layer, Module
+from harken.core.module import Layer, Module, ResizingModule
 from harken.core.packed import Packed
 
 # On packed rows, these would mix the items.
@@ -68,7 +69,7 @@ def input_dim(part: nn.Module) -> int | None:
     if isinstance(part, nn.Sequential):
         changing = (layer for layer in part if not keeps_width(layer))
         return next(map(input_dim, changing), None)
-    return part.in_features if isinstance(part, nn.Linear) else getattr(part, "input_dim", None)
+    return getattr(part, "in_features", getattr(part, "input_dim", None))
 
 
 def keeps_width(layer: nn.Module) -> bool:
@@ -77,8 +78,8 @@ def keeps_width(layer: nn.Module) -> bool:
 
 def declared_dim(part: nn.Module | None, default: int | None = None) -> int | None:
     """The features that a part gives, where it says."""
-    if isinstance(part, nn.Linear):
-        return part.out_features
+    if hasattr(part, "out_features"):
+        return getattr(part, "out_features", None)
     return getattr(part, "dim", default) if isinstance(part, Module) else None
 
 
@@ -89,3 +90,9 @@ def output_dim(part: nn.Module, dim: int | None) -> int:
         raise TypeError(f"{type(part).__name__} does not say how wide its output is. Pass dim=")
     check_counts(dim=dim)
     return dim
+
+
+def total_stride(module: nn.Module) -> int:
+    """Input frames per output frame, through all of a module's parts."""
+    parts = (part for _, part in module.named_modules(remove_duplicate=False))
+    return math.prod(part.stride for part in parts if isinstance(part, ResizingModule))

@@ -16,14 +16,15 @@ from harken.core.packed import Packed
 from harken.core.parts import apply
 from harken.core.window import FULL
 from harken.layers.basic import Activation, Linear, make_activation
-from harken.layers.norms import BatchNorm, ItemNorm
+from harken.layers.norms import BatchNorm, FixedBatchNorm, ItemNorm
 
-ConvolutionNorm = Literal["layer", "batch", "item"]
+ConvolutionNorm = Literal["layer", "batch", "fixed_batch", "item"]
 Padding = Literal["zeros", "reflect"]
 
 _NORMS: dict[str, Callable[[int], nn.Module]] = {
     "layer": nn.LayerNorm,
     "batch": BatchNorm,
+    "fixed_batch": FixedBatchNorm,
     "item": lambda dim: ItemNorm(dim=dim),
 }
 
@@ -131,8 +132,8 @@ class ConformerConvolution(SequenceModule):
         dim: Features per frame.
         kernel_size: The taps of the depthwise convolution.
         causal: Put every tap on the present and the past.
-        norm: ``"layer"``; the paper's ``"batch"``, which couples items in training; or ``"item"``,
-            an `ItemNorm`.
+        norm: ``"layer"``; the paper's ``"batch"``, which couples items in training;
+            ``"fixed_batch"``, whose statistics never change; or ``"item"``, an `ItemNorm`.
         activation: Follows the norm.
         bias: Whether the convolutions have biases.
 

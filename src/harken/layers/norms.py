@@ -1,5 +1,7 @@
 """Norms over packed frames."""
 
+from typing import Any, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,6 +31,17 @@ class BatchNorm(nn.BatchNorm1d):
                 input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
             )
         return super().forward(input)
+
+
+class FixedBatchNorm(BatchNorm):
+    """A `BatchNorm` that uses and keeps its running statistics in training too."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.training = False
+
+    def train(self, mode: bool = True) -> Self:
+        return self
 
 
 class ScaleNorm(Layer):
@@ -75,3 +88,32 @@ class ItemNorm(SequenceModule):
         centred = values - mean(values)
         normed = centred * (mean(centred.square()) + self.eps).rsqrt()
         return x.with_values(torch.addcmul(self.bias, normed, self.weight).to(x.values.dtype))
+
+
+class UtteranceNorm(SequenceModule):
+    """Give each feature, or the samples, a mean of zero and a variance of one within each item.
+
+    >>> UtteranceNorm()(torch.tensor([[1.0, 3.0, 9.0]]), [2]).round()
+    tensor([[-1.,  1.,  0.]])
+    """
+
+    def __init__(self, *, eps: float = 1e-5, unbiased: bool = False) -> None:
+        super().__init__()
+        self.eps, self.unbiased = eps, unbiased
+
+    def example_input(self, length: int) -> Tensor:
+        return torch.zeros(length)
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        context.require_whole_items("UtteranceNorm")
+        layout = x.layout
+        grid = layout.pad(x.values.to(at_least_float32(x.values.dtype)))
+        real = layout.real if grid.dim() == 2 else layout.real[..., None]
+        counts = real.sum(1, keepdim=True)
+        centred = (grid - grid.sum(1, keepdim=True) / counts.clamp(min=1)) * real
+        variance = centred.square().sum(1, keepdim=True) / (counts - int(self.unbiased)).clamp(
+            min=1
+        )
+        return x.with_values(
+            layout.unpad(centred * (variance + self.eps).rsqrt()).to(x.values.dtype)
+        )

@@ -70,6 +70,8 @@ class RecurrentEncoder(SequenceModule):
         check_counts(hidden_dim=hidden_dim, input_dim=input_dim, num_layers=num_layers)
         check_choice("cell", cell, _CELLS)
         check_choice("merge", merge, ("concat", "sum") if bidirectional else ("concat",))
+        if dropout and num_layers == 1:
+            raise ValueError("dropout applies between layers, and there is one. Use output_dropout")
         if embedded not in (None, input_dim):
             raise ValueError(f"embedding gives {embedded} features, but input_dim is {input_dim}")
         width = hidden_dim * (2 if bidirectional else 1)

@@ -8,7 +8,7 @@ from harken.core.checks import check_choice, check_counts
 from harken.core.context import Context
 from harken.core.module import ResizingModule
 from harken.core.packed import Packed
-from harken.layers.basic import Activation, Linear, make_activation
+from harken.layers.basic import Activation, Linear, make_activation, project_and_activate
 
 
 class ConvolutionalSubsampling(ResizingModule):
@@ -23,6 +23,7 @@ class ConvolutionalSubsampling(ResizingModule):
         factor: 2, 4, 8 or 16.
         channels: Channels of the convolutions; by default ``dim``.
         activation: Follows each convolution.
+        separable: Make all but the first depthwise-separable, which is much cheaper.
 
     >>> subsampling = ConvolutionalSubsampling(input_dim=80, dim=8)
     >>> y, lengths = subsampling(torch.randn(2, 20, 80), [20, 9])
@@ -38,6 +39,7 @@ class ConvolutionalSubsampling(ResizingModule):
         factor: int = 4,
         channels: int | None = None,
         activation: Activation = "relu",
+        separable: bool = False,
     ) -> None:
         super().__init__()
         channels = dim if channels is None else channels
@@ -45,7 +47,7 @@ class ConvolutionalSubsampling(ResizingModule):
         check_choice("factor", factor, (2, 4, 8, 16))
         self.input_dim, self.dim, self.factor = input_dim, dim, factor
         self.stages = nn.ModuleList(
-            _Halve(channels if stage else 1, channels, activation)
+            _Halve(channels if stage else 1, channels, activation, separable and stage > 0)
             for stage in range(int(factor).bit_length() - 1)
         )
         self.project = Linear(-(-input_dim // factor) * channels, dim)
@@ -62,12 +64,16 @@ class _Halve(ResizingModule):
 
     stride = 2
 
-    def __init__(self, in_channels: int, out_channels: int, activation: Activation) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, activation: Activation, separable: bool
+    ) -> None:
         super().__init__()
+        in_channels = 1 if separable else in_channels
         bound = (9 * in_channels) ** -0.5
         weight = torch.empty(out_channels, in_channels, 3, 3)
         self.weight = nn.Parameter(weight.uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound))
+        self.pointwise = Linear(out_channels, out_channels) if separable else None
         self.activation = make_activation(activation)
 
     def compute(self, x: Packed, context: Context) -> Packed:
@@ -75,4 +81,44 @@ class _Halve(ResizingModule):
         y = ops.convolve(context.with_history(self, x, 2), self.weight, self.bias, past=1, stride=2)
         if context.history is not None:
             y = context.without_history(y, x.layout.resized(lambda length: (length + 1) // 2))
-        return y.map(self.activation)
+        if self.pointwise is None:
+            return y.map(self.activation)
+        cells = project_and_activate(y.values.flatten(0, 1), self.pointwise, self.activation)
+        return y.with_values(cells.view_as(y.values))
+
+
+class StridedConvolution(ResizingModule):
+    """Convolve over time, and keep every ``stride``-th result. It does not stream.
+
+    With ``padded``, the taps are centred and read zeros beyond the item. Without, only results
+    whose taps lie within it are kept. With ``dim=1`` it takes samples, ``[batch, time]``, too.
+
+    >>> layer = StridedConvolution(dim=1, output_dim=8, kernel_size=10, stride=5, padded=False)
+    >>> layer(torch.randn(2, 100), [100, 9])[1]
+    tensor([19,  0])
+    """
+
+    def __init__(
+        self,
+        *,
+        dim: int,
+        output_dim: int,
+        kernel_size: int,
+        stride: int,
+        padded: bool = True,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        check_counts(dim=dim, output_dim=output_dim, kernel_size=kernel_size, stride=stride)
+        self.input_dim, self.dim = None if dim == 1 else dim, output_dim
+        self.stride, self.padded = stride, padded
+        layer = nn.Conv1d(dim, output_dim, kernel_size, bias=bias)
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        context.require_offline("StridedConvolution")
+        x = x.with_values(x.values[:, None]) if x.values.dim() == 1 else x
+        past = self.weight.shape[2] // 2 if self.padded else 0
+        return ops.convolve(
+            x, self.weight, self.bias, past=past, stride=self.stride, valid=not self.padded
+        )

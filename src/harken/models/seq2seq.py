@@ -85,7 +85,7 @@ class SequenceToSequence(Module):
                 self.target = Embedding(vocab_size=vocab_size, dim=input_dim(decoder) or dim)
             self.head = Linear(dim, vocab_size, bias=not tie_embeddings)
         if tie_embeddings:
-            self._tie()
+            self.tie()
 
     def forward(
         self,
@@ -208,7 +208,8 @@ class SequenceToSequence(Module):
         tables = (m for m in self.decoder.modules() if isinstance(m, LearnedPositions))
         return min((table.max_length - 1 for table in tables), default=torch.inf)
 
-    def _tie(self) -> None:
+    def tie(self) -> None:
+        """Make the target embedding's table the weight of ``head``."""
         parts = () if self.target is None else self.target.modules()
         tables = [part.weight for part in parts if isinstance(part, nn.Embedding)]
         if not isinstance(self.head, Linear) or [t.shape for t in tables] != [

@@ -32,6 +32,7 @@ def convolve(
     stride: int = 1,
     window: Window = FULL,
     reflect: bool = False,
+    valid: bool = False,
 ) -> Packed:
     """Convolve each item over time, with zeros beyond its ends.
 
@@ -44,8 +45,18 @@ def convolve(
         stride: Keep every ``stride``-th frame, from the first, and every such band.
         window: Taps past its right edge read zeros. Its left edge does not apply.
         reflect: Read the item's reflection beyond its ends, unless the window hides the future.
+        valid: Keep only the results whose taps all lie within the item. It needs ``past=0``.
     """
     groups = x.values.shape[-1] // weight.shape[1]
+    if valid:
+        y, taps = _convolve_line(x, weight, bias, past, stride, groups), weight.shape[2]
+        # Half the sum of a number and its magnitude clamps integers and tensors alike.
+        kept = x.layout.resized(
+            lambda n: (n - taps + stride + abs(n - taps + stride)) // (2 * stride)
+        )
+        if kept.is_single:
+            return Packed(y.values[: kept.total], kept)
+        return Packed(y.values.index_select(0, y.layout.offsets[kept.items] + kept.positions), kept)
     if window.right is None:
         return _convolve_line(x, weight, bias, past, stride, groups, reflect=reflect)
     if stride != 1:
@@ -55,8 +66,8 @@ def convolve(
     if future == 1:
         return y
     # Inside a chunk, the taps on the future are a convolution that takes chunks as its items.
-    taps = F.pad(weight[:, :, past + 1 : past + future], (0, 0) * (weight.dim() - 3) + (1, 0))
-    return y + _convolve_line(x, taps, None, 0, 1, groups, chunk=window.chunk)
+    ahead = F.pad(weight[:, :, past + 1 : past + future], (0, 0) * (weight.dim() - 3) + (1, 0))
+    return y + _convolve_line(x, ahead, None, 0, 1, groups, chunk=window.chunk)
 
 
 def _convolve_line(

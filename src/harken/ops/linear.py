@@ -80,6 +80,16 @@ def _onednn_wins() -> bool:
     )
 
 
+def has_fast_products(x: Tensor) -> bool:
+    """Whether oneDNN multiplies tensors like ``x`` much faster than PyTorch's other kernels do."""
+    return (
+        x.dtype == torch.float32
+        and _is_amd()
+        and _onednn_wins()
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return _onednn_wins() and _is_plain_product(x, weight, bias)
 

@@ -10,12 +10,13 @@ from torch import nn
 @contextmanager
 def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Switch gradients off, and put these modules in eval mode for a while."""
-    training = [module for module in modules if module.training]
-    for module in training:
-        module.training = False
+    # Module.__setattr__ would take a tenth of a stream's step.
+    training = [vars(module) for module in modules if module.training]
+    for attributes in training:
+        attributes["training"] = False
     try:
         with torch.no_grad():
             yield
     finally:
-        for module in training:
-            module.training = True
+        for attributes in training:
+            attributes["training"] = True

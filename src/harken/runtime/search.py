@@ -81,7 +81,7 @@ class Search:
                 *(x.tolist() for x in (totals[..., 0], scores, parents, tokens)), strict=True
             )
             going = [i for i, row in enumerate(rows) if self._advance(items[i], length, *row)]
-            kept = going if len(going) < len(items) else None
+            kept = _filling_gaps(going) if len(going) < len(items) else None
             if kept is not None:
                 items = [items[i] for i in kept]
                 scores, tokens, parents = scores[kept], tokens[kept], parents[kept]
@@ -145,6 +145,12 @@ class Search:
         item.prefixes = [[*item.prefixes[p], t] for p, t in zip(parents, tokens, strict=True)]
         to_beat = item.ended[-1].score if len(item.ended) == self.beams else -math.inf
         return not last and scores[0] / divisor > to_beat
+
+
+def _filling_gaps(indices: list[int]) -> list[int]:
+    """Order sorted indices so that as many as possible stay in their place."""
+    present, late = set(indices), indices[::-1]
+    return [place if place in present else late.pop(0) for place in range(len(indices))]
 
 
 @dataclass

@@ -17,6 +17,7 @@ from harken.core.history import History, State
 from harken.core.layout import Layout
 from harken.core.module import Module, ResizingModule, SequenceModule
 from harken.core.packed import Packed, as_packed, pack
+from harken.core.parts import total_stride
 from harken.core.window import Window
 from harken.runtime.modes import evaluating
 
@@ -40,7 +41,6 @@ class Stream:
     Attributes:
         chunk: Input frames are held back until there is a multiple of this many.
         latency: The most input frames that a frame waits for, ``chunk - 1``.
-        states: What `push` has left for the next one, or None before the first.
     """
 
     def __init__(self, module: nn.Module, window: Window | None) -> None:
@@ -49,9 +49,9 @@ class Stream:
         self.window = check_window(window)
         self.names = {part: name for name, part in module.named_modules()}
         windows = [window] if window else list(_windows(module))
-        self.chunk = _stride(module) * math.lcm(*(w.chunk for w in windows))
+        self.chunk = total_stride(module) * math.lcm(*(w.chunk for w in windows))
         self.latency = self.chunk - 1
-        self.states: list[State | None] | None = None
+        self._states: list[State | None] | None = None
         self._layouts: dict[Hashable, Layout] = {}
         weights = [(name, *weight.shape) for name, weight in module.named_parameters()]
         self._signature = zlib.crc32(repr((windows, weights)).encode())
@@ -60,16 +60,25 @@ class Stream:
         with evaluating(self.names):
             self._probe(module, window)
 
+    @property
+    def states(self) -> list[State | None] | None:
+        """What `push` has left for the next one, or None before the first. It can be set."""
+        return None if self._states is None else _apart(self._states)
+
+    @states.setter
+    def states(self, states: list[State | None] | None) -> None:
+        self._states = states
+
     def push(self, x: Tensor | Packed) -> Any:
         """Take ``[batch, time, ...]`` or `Packed` frames, and return those that are now final."""
         return self._advance(x, final=False)
 
     def flush(self) -> Any:
         """Return the remaining frames and end the stream. The next `push` begins another."""
-        if self.states is None or self._last is None:
+        if self._states is None or self._last is None:
             raise ValueError("there is no stream to end. Push first; no frames will do")
         y = self._advance(self._last, final=True)
-        self.states = self._last = None
+        self._states = self._last = None
         return y
 
     def step(
@@ -89,6 +98,12 @@ class Stream:
         """
         check_instance("x", x, Packed, "harken.pack(pieces)")
         self.module._check_frames("x", x, self.module.input_dim)
+        y, new = self._step(x, states, final)
+        return y, _apart(new)
+
+    def _step(
+        self, x: Packed, states: Sequence[State | None] | None, final: bool | Sequence[bool]
+    ) -> tuple[Packed, list[State | None]]:
         ends = [final] * len(x) if isinstance(final, bool) else list(final)
         old = self._check_states([None] * len(x) if states is None else states, len(x), len(ends))
         new, ready = [], {}
@@ -116,14 +131,13 @@ class Stream:
         return self.module(history.admit(x), window=self.window, context=context)
 
     def _advance(self, x: Tensor | Packed, final: bool) -> Any:
-        if isinstance(x, Tensor):
-            self.module._check_frames("x", x, self.module.input_dim)
+        self.module._check_frames("x", x, self.module.input_dim)
         frames = as_packed(x, None)
-        y, self.states = self.step(frames, self.states, final=final)
-        none = frames.values.new_empty(len(frames), 0, *frames.values.shape[1:])
-        self._last = none if isinstance(x, Tensor) else pack(none)
+        y, states = self._step(frames, self._states, final)
         if isinstance(x, Tensor) and not y.layout.uniform:
             raise ValueError("these streams have come apart, so push Packed frames")
+        none = frames.values.new_empty(len(frames), 0, *frames.values.shape[1:])
+        self._states, self._last = states, none if isinstance(x, Tensor) else pack(none)
         return y.padded() if isinstance(x, Tensor) else y
 
     def _check_states(self, states: Sequence[State | None], items: int, ends: int) -> list[State]:
@@ -147,7 +161,7 @@ class Stream:
             if not (alone or isinstance(module, SequenceModule | ResizingModule)):
                 reason = "it does not map frames to frames. Stream the encoder inside it"
                 raise Unsupported(f"cannot stream {self._describe(module)}: {reason}")
-            if (x := module.example_input(2 * _stride(module))) is not None:
+            if (x := module.example_input(2 * total_stride(module))) is not None:
                 return self._try(module, x, window)
         for child in module.children():
             self._probe(child, window)
@@ -173,14 +187,21 @@ class Stream:
         return " at ".join(filter(None, (type(module).__name__, self.names[module])))
 
 
+def _apart(states: Sequence[State | None]) -> list[State | None]:
+    """Copy views, or saving one stream's state would save its neighbours' frames too."""
+    return [
+        state
+        and {
+            name: x if x.nbytes == x.untyped_storage().nbytes() else x.clone()
+            for name, x in state.items()
+        }
+        for state in states
+    ]
+
+
 def _windows(module: nn.Module) -> Iterator[Window]:
     if isinstance(module, Module) and module.window is not None:
         yield module.window
     else:
         for child in module.children():
             yield from _windows(child)
-
-
-def _stride(module: nn.Module) -> int:
-    parts = (part for _, part in module.named_modules(remove_duplicate=False))
-    return math.prod(part.stride for part in parts if isinstance(part, ResizingModule))

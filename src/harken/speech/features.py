@@ -89,7 +89,8 @@ class LogMel(ResizingModule):
             grid = (grid - self.preemphasis * F.pad(grid, (1, 0))[:, :-1]) * layout.real
         past, rows = length // 2 if self.center else length - hop, layout.resized(count)
         grid = F.pad(grid, (past, length + 2 * hop))
-        frames = grid.unfold(1, length, hop)[rows.items, rows.positions]
+        frames = grid.unfold(1, length, hop)
+        frames = rows.unpad(frames) if rows.uniform else frames[rows.items, rows.positions]
         with torch.autocast(frames.device.type, enabled=False):
             real, imaginary = ops.linear(frames, self._basis.to(frames)).square().chunk(2, 1)
             power = ops.linear(real + imaginary, self._filters.to(frames))

@@ -12,6 +12,7 @@ from harken.ops.attention.autograd import attend_tiles
 from harken.ops.attention.cached import attend_cached, cache_keys
 from harken.ops.attention.grid import attend_grid
 from harken.ops.attention.task import Relative, Task
+from harken.ops.attention.tiles import LONG_ITEM
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 
 __all__ = ["Relative", "Task", "attend", "attend_cached", "attention_route", "cache_keys"]
@@ -75,6 +76,7 @@ def _suits_tiles(queries: Packed, keys: Packed, values: Packed, task: Task) -> b
         queries.layout.uniform
         and keys.layout.uniform
         and task.is_plain
+        and (rows.longest < LONG_ITEM or needs_gradient(queries.values, keys.values, values.values))
         and values.values.shape[-1] == keys.values.shape[-1]
     )
     return not fused and is_plain_cpu(queries.values, keys.values, values.values, watched=True)

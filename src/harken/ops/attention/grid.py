@@ -100,8 +100,10 @@ def _visible(rows: Layout, columns: Layout, task: Task) -> Tensor | None:
 
 
 def _relative_term(relative: Relative, rows: Layout, columns: Layout, task: Task) -> Tensor:
-    queries = rows.pad(relative.queries * task.scale).transpose(1, 2)
-    scores = queries @ relative.table.permute(1, 2, 0)
+    queries = rows.pad(relative.queries * task.scale)
+    # One product per head. Broadcasting would copy the table for each item.
+    scores = torch.bmm(queries.flatten(0, 1).transpose(0, 1), relative.table.permute(1, 2, 0))
+    scores = scores.unflatten(1, queries.shape[:2]).transpose(0, 1)
     index = _kept(_table_rows, rows, columns, task)
     return scores.gather(-1, index.expand(*scores.shape[:2], -1, -1))
 

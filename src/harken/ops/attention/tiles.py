@@ -1,5 +1,6 @@
 """Attention tile by tile, forward and backward: the CPU route, in linear memory."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,9 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harken.ops import frozen
 from harken.ops.attention.plan import Tile
-from harken.ops.dispatch import without_autocast
+from harken.ops.dispatch import round_rows, without_autocast
 from harken.ops.dropout import dropout_factors
+from harken.ops.linear import has_fast_products
+
+# From this many frames on, attention gains more from faster products than from fusing them.
+LONG_ITEM = 1024
+_ROWS = 384
 
 
 class Operands(NamedTuple):
@@ -53,12 +60,29 @@ def forward_fused(x: Operands, tiling: Tiling) -> Tensor:
     output = x.values.new_zeros(x.queries.shape)
     for rows, columns, _, masks, _ in tiling.tiles:
         parts = rows.take(x.queries), columns.take(x.keys), columns.take(x.values)
+        if min(rows.size, columns.size) >= LONG_ITEM and has_fast_products(x.queries):
+            _attend_long(*parts, tiling.scale, rows.take(output))
+            continue
         # A group's heads stand where the kernel expects items, and its items where heads.
         q, k, v = (t.unflatten(0, (x.queries.shape[1], -1)) if masks else t[None] for t in parts)
         mask = masks[0][1][None].to(q.dtype) if masks else None
         y = F.scaled_dot_product_attention(q, k, v, mask, scale=tiling.scale)
         rows.copy_to(output, y.flatten(0, 1))
     return output
+
+
+def _attend_long(q: Tensor, k: Tensor, v: Tensor, scale: float, output: Tensor) -> None:
+    """Head by head on `linear`, whose products may be far faster than those of the fused kernel."""
+    size = k.shape[1]
+    filler = round_rows(size) - size
+    hidden = F.pad(k.new_zeros(size), (0, filler), value=-math.inf)
+    k, v = (F.pad(t, (0, 0, 0, filler)) for t in (k * scale, v))
+    for head in range(len(q)):
+        keys, values = frozen.prepack(k[head]), frozen.prepack(v[head].T)
+        for block, target in zip(q[head].split(_ROWS), output[head].split(_ROWS), strict=True):
+            scores = frozen.frozen_linear(block.contiguous(), keys, None, hidden, None)
+            weights = torch.softmax(scores, -1, out=scores)
+            target.copy_(frozen.frozen_linear(weights, values, None, None, None))
 
 
 @without_autocast

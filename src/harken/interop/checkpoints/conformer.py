@@ -1,0 +1,60 @@
+"""The Conformer that both CTC families have."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from harken.blocks.conformer import ConformerBlock
+from harken.blocks.stack import Stack
+from harken.interop.checkpoints.folder import Settings
+from harken.layers.attention import MultiHeadAttention
+from harken.layers.convolution import ConformerConvolution
+from harken.layers.feed_forward import FeedForward
+
+
+def conformer(
+    config: Settings,
+    *,
+    positions: Callable[[], Any],
+    kernel_size: int,
+    dropout: float,
+    bias: bool,
+    convolution_bias: bool,
+    norm: nn.Module | None = None,
+) -> Stack:
+    dim, activation = config["hidden_size"], config.activation("hidden_act")
+
+    def feed_forward() -> FeedForward:
+        return FeedForward(
+            dim=dim,
+            ffn_dim=config["intermediate_size"],
+            activation=activation,
+            dropout=config["activation_dropout"],
+            bias=bias,
+        )
+
+    def block() -> ConformerBlock:
+        return ConformerBlock(
+            dim=dim,
+            first_feed_forward=feed_forward(),
+            attention=MultiHeadAttention(
+                dim=dim,
+                num_heads=config["num_attention_heads"],
+                dropout=config["attention_dropout"],
+                positions=positions(),
+                bias=bias,
+            ),
+            convolution=ConformerConvolution(
+                dim=dim,
+                kernel_size=kernel_size,
+                norm="fixed_batch",
+                activation=activation,
+                bias=convolution_bias,
+            ),
+            last_feed_forward=feed_forward(),
+            dropout=dropout,
+        )
+
+    blocks = [block() for _ in range(config["num_hidden_layers"])]
+    return Stack(blocks, norm=norm, layer_drop=config["layerdrop"])

@@ -1,0 +1,139 @@
+"""Read a Hugging Face folder, and name whatever it lacks."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from harken.core.errors import Unsupported
+from harken.core.extras import require
+
+M = TypeVar("M", bound=nn.Module)
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}
+
+
+class Settings(dict[str, Any]):
+    """A JSON object that names its file in errors."""
+
+    source: str
+
+    def __missing__(self, key: str) -> Any:
+        raise ValueError(f"{self.source} lacks {key!r}")
+
+    def expect(self, **values: Any) -> None:
+        """Refuse a variant that the builder does not make. A missing entry has its usual value."""
+        for key, value in values.items():
+            if self.get(key, value) != value:
+                raise Unsupported(f"{self.source} has {key}={self[key]!r}; only {value!r} loads")
+
+    def activation(self, key: str) -> str:
+        if self[key] not in _ACTIVATIONS:
+            raise Unsupported(f"{self.source} has {key}={self[key]!r}, which harken lacks")
+        return _ACTIVATIONS[self[key]]
+
+
+def read_json(path: Path, name: str) -> Settings:
+    def settings(entries: dict[str, Any]) -> Settings:
+        result = Settings(entries)
+        result.source = f"{path.name} of {name}"
+        return result
+
+    try:
+        result = json.loads(existing(path, name).read_bytes(), object_hook=settings)
+    except ValueError as error:
+        raise ValueError(f"{path.name} of {name} is damaged: {error}") from None
+    if not isinstance(result, Settings):
+        raise ValueError(f"{path.name} of {name} is not a JSON object")
+    return result
+
+
+def read_weights(path: Path, name: str) -> dict[str, Tensor]:
+    """The tensors map the file, so nothing is held twice. Writing to them leaves it as it is."""
+    try:
+        return load_file(existing(path, name))
+    except SafetensorError as error:
+        raise ValueError(f"{path.name} of {name} is cut off or damaged: {error}") from None
+
+
+def read_tokenizer(path: Path, name: str) -> Any:
+    kind, text = require("tokenizers", "speech").Tokenizer, existing(path, name).read_bytes()
+    try:
+        return kind.from_buffer(text)
+    except ValueError as error:
+        raise ValueError(f"{path.name} of {name} is damaged: {error}") from None
+
+
+def existing(path: Path, name: str) -> Path:
+    if not path.is_file():
+        raise FileNotFoundError(f"{name} has no {path.name}")
+    return path
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.config = self.settings("config.json")
+
+    def settings(self, file: str) -> Settings:
+        return read_json(self.folder / file, self.name)
+
+    def preprocessor(self) -> Settings:
+        """Newer folders keep it within the processor's file."""
+        newer = (self.folder / "processor_config.json").is_file()
+        inner = self.settings("processor_config.json").get("feature_extractor") if newer else None
+        return inner or self.settings("preprocessor_config.json")
+
+    def tokenizer(self) -> Any:
+        return read_tokenizer(self.folder / "tokenizer.json", self.name)
+
+    def fill(
+        self,
+        model: M,
+        names: Mapping[str, str],
+        folds: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+        unused: str = "$^",
+    ) -> M:
+        """Give a model without data its weights.
+
+        Args:
+            model: Built on the meta device.
+            names: Patterns in our names, and what replaces each in turn to give the stored name.
+            folds: What to do to some stored tensors, by our names.
+            unused: A pattern of the stored names that the model does without.
+        """
+        stored, state = self._weights(), {}
+        left = {name for name in stored if not re.search(unused, name)}
+        for ours, empty in model.state_dict().items():
+            theirs = ours
+            for pattern, replacement in names.items():
+                theirs = re.sub(pattern, replacement, theirs)
+            if theirs not in stored:
+                raise ValueError(f"{self.name} lacks the weight {theirs}")
+            left.discard(theirs)
+            tensor = stored[theirs]
+            # Pointwise convolutions are projections here.
+            if tensor.squeeze().shape != empty.squeeze().shape:
+                raise ValueError(
+                    f"{theirs} of {self.name} is {list(tensor.shape)}, but its configuration "
+                    f"needs {list(empty.shape)}"
+                )
+            fold = (folds or {}).get(ours)
+            state[ours] = (tensor if fold is None else fold(tensor)).reshape(empty.shape)
+        if left:
+            raise Unsupported(f"harken has no place for {min(left)} of {self.name}")
+        model.load_state_dict(state, assign=True)
+        return model
+
+    def _weights(self) -> dict[str, Tensor]:
+        files = {"model.safetensors"}
+        if (self.folder / "model.safetensors.index.json").is_file():
+            shards = self.settings("model.safetensors.index.json")["weight_map"].values()
+            files = {Path(shard).name for shard in shards}
+        parts = (read_weights(self.folder / file, self.name) for file in sorted(files))
+        return {name: tensor for part in parts for name, tensor in part.items()}

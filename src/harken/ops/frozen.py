@@ -1,0 +1,103 @@
+"""Products with weights that no longer change: laid out ahead for oneDNN, in float32 or int8."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harken.ops.dispatch import round_rows
+
+# oneDNN's name and algorithm for each activation that it can fuse.
+FUSED = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
+_IN_PLACE: dict[str, Any] = {
+    "relu": torch.relu_,
+    "silu": torch.ops.aten.silu_,
+    "gelu": torch.ops.aten.gelu_,
+}
+_BLOCK = 1 << 18
+
+
+def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return int8 weights and a float32 scale for each output."""
+    scale = weight.float().abs().amax(1).clamp(min=1e-30) / 127
+    return (weight / scale[:, None]).round_().to(torch.int8), scale
+
+
+def prepack(weight: Tensor) -> Tensor:
+    """Lay a weight out for `frozen_linear`. Where no kernel gains from that, it stays as it is."""
+    if weight.is_cpu and _is_x86() and weight.dtype == torch.int8:
+        return torch.ops.onednn.qlinear_prepack(weight.contiguous(), None)
+    if weight.is_cpu and _is_x86() and weight.dtype == torch.float32:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+    return weight
+
+
+def unpack(weight: Tensor) -> Tensor:
+    """The reverse of `prepack`."""
+    if not weight.is_mkldnn:
+        return weight
+    return weight.to_dense().T.contiguous() if weight.dtype == torch.int8 else weight.to_dense()
+
+
+def frozen_linear(
+    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, activation: str | None
+) -> Tensor:
+    """``activation(x @ weight.T + bias)`` for ``[rows, features]``, without gradients."""
+    rows, x = x.shape[0], x.detach()
+    if not (weight.is_mkldnn and rows and x.is_cpu):
+        dense = unpack(weight)
+        dense = dense if scale is None else (dense * scale[:, None]).to(x.dtype)
+        return _activate(F.linear(x, dense, bias), activation)
+    if scale is not None:
+        return _integer_product(x.float(), weight, scale.float(), bias, activation).to(x.dtype)
+    if filler := round_rows(rows) - rows:
+        x = torch.cat([x, x.new_zeros(filler, x.shape[1])])
+    name, algorithm = FUSED[activation]
+    y = torch.ops.mkldnn._linear_pointwise(x.float(), weight, bias, name, [], algorithm)
+    return y[:rows] if filler else y
+
+
+def _integer_product(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str | None
+) -> Tensor:
+    """Each row has a scale of its own, which keeps the items independent."""
+    rows, levels = x.shape[0], _levels()
+    steps = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
+    steps = steps.clamp_(min=1e-30).div_(levels)
+    codes = torch.empty(round_rows(rows), x.shape[1], dtype=torch.uint8)
+    # Half a step more than the zero point turns the cast's truncation into rounding.
+    inverses = steps.reciprocal()
+    for part in _blocks(x):
+        codes[part] = (x[part] * inverses[part]).add_(levels + 1.5)
+    zeros = torch.zeros(len(scale), dtype=torch.long)
+    y = torch.ops.onednn.qlinear_pointwise(
+        codes, 1.0, levels + 1, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )[:rows]
+    for part in _blocks(y):
+        block = y[part].mul_(steps[part])
+        _activate(block if bias is None else block.add_(bias), activation)
+    return y
+
+
+def _blocks(x: Tensor) -> list[slice]:
+    """Rows that stay in the processor's cache from one pass over them to the next."""
+    size = max(_BLOCK // x.shape[1], 1)
+    return [slice(first, min(first + size, len(x))) for first in range(0, len(x), size)]
+
+
+def _activate(y: Tensor, activation: str | None) -> Tensor:
+    return y if activation is None else _IN_PLACE[activation](y)
+
+
+@functools.cache
+def _is_x86() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx2") and torch.backends.mkldnn.is_available())
+
+
+@functools.cache
+def _levels() -> int:
+    """Without VNNI, pairs of products are summed in 16 bits, and 8-bit inputs would saturate."""
+    features = torch.cpu.get_capabilities()
+    return 127 if features.get("avx512_vnni") or features.get("avx_vnni") else 63
