@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint constraints.txt
 
-.PHONY: demo test parity lint bench
+.PHONY: demo test parity kernel gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,13 @@ test: $(VENV)/.dev
 # Hypothesis's plugin looks into every imported module, which sets off SpeechBrain's lazy imports.
 parity: $(VENV)/.peers
 	$(BIN)/python -m pytest --quiet --numprocesses 2 -p no:hypothesispytest tests/parity
+
+kernel: $(VENV)/.triton
+	$(BIN)/python -m pytest --quiet --numprocesses 2 tests/kernel
+
+# It installs nothing, and uses the environment of $(PYTHON).
+gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,6 +46,10 @@ $(VENV)/.demo: $(VENV)/.base
 
 $(VENV)/.dev: $(VENV)/.demo
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.triton: $(VENV)/.dev
+	$(INSTALL) --editable '.[gpu]'
 	touch $@
 
 # The peers pin other versions of torch. torchaudio's compiled parts need CUDA to load, and its

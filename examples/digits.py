@@ -10,7 +10,6 @@ from importlib.metadata import distribution
 import jiwer
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from rich.progress import track
 
 import harken
@@ -70,21 +69,8 @@ def main(steps=700, picture="attention.png"):
     longest = int(features.lengths.argmax())
     with torch.no_grad(), harken.record(model) as recording:
         model(features.unbind()[longest][None])
-    draw_attention(recording.attention, said[longest]).savefig(picture)
+    harken.plot.attention(recording, title=f"Attention over “{said[longest]}”").savefig(picture)
     print(f"Saved the attention maps to {picture}")
-
-
-def draw_attention(maps, transcript):
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    figure.suptitle(f"Attention over “{transcript}”")
-    figure.supxlabel("key frame")
-    figure.supylabel("query frame")
-    rows = figure.subplots(len(maps), 4, sharex=True, sharey=True)
-    for layer, (row, weights) in enumerate(zip(rows, maps.values(), strict=True)):
-        for head, axes in enumerate(row):
-            axes.imshow(weights[0, head])
-            axes.set_title(f"layer {layer}, head {head}")
-    return figure
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Attention, Transformer and Conformer blocks that never compute on padding."""
 
-from harken import functional, ops, testing
+from harken import functional, ops, plot, testing
 from harken.blocks.branchformer import BranchformerBlock, BranchformerEncoder
 from harken.blocks.conformer import ConformerBlock, ConformerEncoder
 from harken.blocks.decoder import DecoderBlock, TransformerDecoder
@@ -16,6 +16,7 @@ from harken.core.module import ItemModule, ResizingModule, SequenceModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording, record
 from harken.core.window import Window
+from harken.data.batches import FrameBudgetSampler, collate
 from harken.data.windows import WindowSampler
 from harken.interop import accelerate, convert
 from harken.layers.alignment import ContentAttention, KeyValueAttention, LocationAwareAttention
@@ -46,6 +47,7 @@ from harken.models.fusion import LateFusion
 from harken.models.seq2seq import SequenceToSequence
 from harken.ops import attention_route, rotate, sinusoids
 from harken.runtime.decoding import Decoding
+from harken.runtime.exporting import export
 from harken.runtime.freezing import freeze, quantize
 from harken.runtime.scorers import CTCPrefixScorer, Scorer
 from harken.runtime.search import Hypothesis
@@ -55,7 +57,7 @@ from harken.speech.captions import Captions
 from harken.speech.ctc import CTCRecognizer
 from harken.speech.features import LogMel, SpecAugment
 from harken.speech.transcripts import Transcript, Word
-from harken.store import load
+from harken.store import load, save
 
 __all__ = [
     "AudioError",
@@ -84,6 +86,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "FeedForward",
+    "FrameBudgetSampler",
     "FrameClassifier",
     "GaussianNoise",
     "HyperMixing",
@@ -132,9 +135,11 @@ __all__ = [
     "Word",
     "accelerate",
     "attention_route",
+    "collate",
     "convert",
     "ctc_greedy",
     "ctc_loss",
+    "export",
     "freeze",
     "functional",
     "init_xavier",
@@ -142,10 +147,12 @@ __all__ = [
     "masks",
     "ops",
     "pack",
+    "plot",
     "quantize",
     "read_audio",
     "record",
     "rotate",
+    "save",
     "sinusoids",
     "stream",
     "testing",

@@ -67,7 +67,7 @@ class Module(Configured):
             raise TypeError(f"{cls.__name__} must define compute, which forward calls, not forward")
 
     def example_input(self, length: int) -> Tensor | None:
-        """An item of zeros that it could take, or None if it does not say what it takes."""
+        """An item that it could take, or None if it does not say what it takes."""
         return None if self.input_dim is None else torch.zeros(length, self.input_dim)
 
     def _enter(

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from harken.core.checks import check_counts, check_instance
 from harken.core.context import Context
@@ -96,3 +96,12 @@ def total_stride(module: nn.Module) -> int:
     """Input frames per output frame, through all of a module's parts."""
     parts = (part for _, part in module.named_modules(remove_duplicate=False))
     return math.prod(part.stride for part in parts if isinstance(part, ResizingModule))
+
+
+def example_input(module: nn.Module) -> Tensor | None:
+    """One item that a module takes, as it or its first part says."""
+    if isinstance(module, Module) and (item := module.example_input(2)) is not None:
+        return item
+    if isinstance(module, nn.Linear):
+        return torch.zeros(2, module.in_features)
+    return next((x for x in map(example_input, module.children()) if x is not None), None)

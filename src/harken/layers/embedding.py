@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from harken.core.checks import check_counts, describe
 from harken.core.context import Context
@@ -66,6 +66,9 @@ class Embedding(SequenceModule):
             self.table.weight.copy_(self.table.weight / self.scale if vectors is None else vectors)
         self.table.requires_grad_(trainable is None or trainable)
         self.noise, self.dropout = GaussianNoise(std=noise), Dropout(dropout)
+
+    def example_input(self, length: int) -> Tensor:
+        return torch.full((length,), self.vocab_size - 1)
 
     def compute(self, x: Packed, context: Context) -> Packed:
         tokens = x.values

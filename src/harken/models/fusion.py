@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from harken.core.checks import Lengths, check_instance, describe
 from harken.core.module import ItemModule, Module
 from harken.core.packed import Packed, as_packed, pack
-from harken.core.parts import output_dim
+from harken.core.parts import example_input, output_dim
 from harken.layers.basic import Dropout
-from harken.layers.embedding import Embedding
 from harken.layers.noise import ModalityDropout
 from harken.models.classifiers import PooledEncoder, classify, make_head
 
@@ -122,10 +121,7 @@ def _pooled(name: str, encoder: nn.Module) -> nn.Module:
 
 def _no_frames(encoder: Any, size: int) -> Packed:
     weight = next(encoder.parameters(), torch.empty(0))
-    if encoder.input_dim is not None:
-        return pack(
-            torch.zeros(size, 0, encoder.input_dim, dtype=weight.dtype, device=weight.device)
-        )
-    if not any(isinstance(part, Embedding) for part in encoder.modules()):
+    if (item := example_input(encoder)) is None:
         raise ValueError("an encoder does not say what it takes. Pass its modality with no frames")
-    return pack(torch.zeros(size, 0, dtype=torch.long, device=weight.device))
+    none = item.new_zeros(size, 0, *item.shape[1:])
+    return pack(none.to(weight if none.is_floating_point() else weight.device))

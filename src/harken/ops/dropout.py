@@ -27,17 +27,21 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return _Dropout.apply(x, draw_seeds(*x.shape[:-1], 1), draw_seeds(x.shape[-1]), p)
 
 
-def draw_seeds(*shape: int) -> Tensor:
-    """Draw odd 32-bit numbers from PyTorch's CPU generator."""
-    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device="cpu") | 1
+def draw_seeds(*shape: int, device: torch.device | str = "cpu") -> Tensor:
+    """Draw odd 32-bit numbers from PyTorch's generator."""
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device) | 1
+
+
+def dropout_threshold(p: float) -> int:
+    """An element stays if the product of its seeds is at least this."""
+    return min(round(p * 2**32), 2**32 - 1) - 2**31
 
 
 def dropout_factors(row_seeds: Tensor, column_seeds: Tensor, p: float) -> Tensor:
     """Return float32 factors, 0 or ``1 / (1 - p)``, in the shape that the seeds broadcast to."""
-    threshold = min(round(p * 2**32), 2**32 - 1) - 2**31
     # Multiplying 0 or 1 by the factor's bits converts and scales without a second buffer.
     (bits,) = struct.unpack("i", struct.pack("f", 1 / (1 - p) if p < 1 else 0))
-    return (row_seeds * column_seeds).ge_(threshold).mul_(bits).view(torch.float32)
+    return (row_seeds * column_seeds).ge_(dropout_threshold(p)).mul_(bits).view(torch.float32)
 
 
 class _Dropout(torch.autograd.Function):

@@ -4,50 +4,21 @@ Inputs are projected at once, both directions share each step's product, and the
 leaves the weights' gradients to one product at its end.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.ops.dispatch import at_least_float32, without_autocast
 from harken.ops.linear import linear, outer_sum
-
-
-class _Schedule(NamedTuple):
-    """Longer items come first in each step, so those that go on are a prefix.
-
-    Attributes:
-        counts: The items in each step.
-        ranked: The items, longest first.
-        rows: For each direction, the packed row that each cell of the steps reads.
-        cells: The reverse of ``rows``.
-        finals: Each item's last cell, counted after one cell per item for the first states.
-    """
-
-    counts: list[int]
-    ranked: Tensor
-    rows: Tensor
-    cells: Tensor
-    finals: Tensor
-
-
-def _schedule(layout: Layout) -> _Schedule:
-    lengths, items, positions = layout.lengths, layout.items, layout.positions
-    ranked = lengths.argsort(descending=True, stable=True)
-    rank, counts = ranked.argsort(), layout.real.sum(0)
-    firsts = counts.cumsum(0) - counts
-    cells = firsts[torch.stack([positions, lengths[items] - 1 - positions])] + rank[items]
-    rows = torch.empty_like(cells).scatter_(1, cells, torch.arange(layout.total).expand(2, -1))
-    finals = rank + torch.where(lengths > 0, firsts[lengths - 1] + len(lengths), 0)
-    return _Schedule(counts.tolist(), ranked, rows, cells, finals)
+from harken.ops.steps import steps_of
 
 
 @without_autocast
 def run_gru(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
     """As `recur`, with the four weights of each direction in a row."""
-    plan = x.layout.cached("gru", lambda: _schedule(x.layout))
+    plan = steps_of(x.layout)
     dtype = at_least_float32(x.values.dtype)
     frames, weights = x.values.to(dtype), [weight.to(dtype) for weight in weights]
     inputs = [

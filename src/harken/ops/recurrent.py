@@ -3,13 +3,14 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from harken.core.packed import Packed
 from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
 from harken.ops.gru import run_gru
 from harken.ops.items import State, scan
 from harken.ops.pooling import pool
+from harken.ops.steps import steps_of
 
 # Drives a gate's sigmoid to exactly zero or one, and fits float16.
 _SHUT = 1e4
@@ -69,14 +70,16 @@ def _recur_padded(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Pack
 
 
 def _recur_packed(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor) -> tuple[Packed, Tensor]:
-    """PyTorch's own packing, which reaches cuDNN. It takes no empty item."""
-    layout, lstm = x.layout, len(state) == 2
-    sizes = [max(size, 1) for size in layout.sizes]
-    frames = pack_padded_sequence(layout.pad(x.values), sizes, True, enforce_sorted=False)
-    y, final = layer(frames, state.contiguous().unbind() if lstm else state[0].contiguous())
-    final = torch.stack(final) if lstm else final[None]
-    final = torch.where(layout.lengths[:, None] > 0, final, state)
-    return Packed(layout.unpad(pad_packed_sequence(y, batch_first=True)[0]), layout), final
+    """PyTorch's own packed form, which reaches cuDNN. Empty items stay out of it."""
+    steps, lstm = steps_of(x.layout), len(state) == 2
+    counts = torch.tensor(steps.counts, device="cpu")
+    frames = PackedSequence(x.values.index_select(0, steps.rows[0]), counts)
+    ranked = state.index_select(2, steps.ranked)
+    first = ranked[:, :, : steps.counts[0]].contiguous()
+    y, last = layer(frames, first.unbind() if lstm else first[0])
+    last = torch.stack(last) if lstm else last[None]
+    final = torch.cat([last, ranked[:, :, steps.counts[0] :]], dim=2).index_select(2, steps.ranks)
+    return x.with_values(y.data.index_select(0, steps.cells[0])), final
 
 
 def _recur_traced(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:

@@ -170,7 +170,7 @@ class Stream:
     def _try(self, module: Module, frames: Tensor, window: Window | None) -> None:
         like = next(filter(Tensor.is_floating_point, self.module.parameters()), torch.empty(0))
         history = History(self.names, [{}], {})
-        x = history.admit(pack([frames.to(like)]))
+        x = history.admit(pack([frames.to(like if frames.is_floating_point() else like.device)]))
         try:
             y = module(x, window=window, context=Context(history=history, recordings=()))
         except Unsupported as error:

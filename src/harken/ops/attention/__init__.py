@@ -1,23 +1,26 @@
 """Attention over packed sequences: one function, which picks a route."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
+from torch import Tensor
 
 from harken.core.checks import check_choice
 from harken.core.packed import Packed
 from harken.ops.attention.autograd import attend_tiles
 from harken.ops.attention.cached import attend_cached, cache_keys
 from harken.ops.attention.grid import attend_grid
+from harken.ops.attention.kernel import attend_kernel, suits_kernel
 from harken.ops.attention.task import Relative, Task
 from harken.ops.attention.tiles import LONG_ITEM
+from harken.ops.attention.varlen import attend_varlen, suits_varlen
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 
 __all__ = ["Relative", "Task", "attend", "attend_cached", "attention_route", "cache_keys"]
 
-Route = Literal["auto", "grid"]
+Route = Literal["auto", "grid", "packed", "kernel"]
 
 # A grid of up to this many pairs costs less to compute than to cut into tiles.
 _SMALL_GRID_PAIRS = 1 << 14
@@ -30,15 +33,19 @@ _route: Route = "auto"
 def attention_route(route: Route) -> Iterator[None]:
     """Choose how attention is computed, in the whole process.
 
-    ``"grid"`` pads the batch and uses PyTorch's own operators, so on CPU it has second
-    derivatives. It takes memory quadratic in length. ``"auto"`` is the default.
+    Args:
+        route: ``"auto"``, the default, is tiles on CPU and the grid elsewhere. ``"grid"`` pads the
+            batch and uses PyTorch's own operators, so on CPU it has second derivatives.
+            ``"packed"`` skips the padding on CUDA too: with PyTorch's flash attention where that
+            suits, and else with harken's Triton kernel. ``"kernel"`` always takes the latter.
+            Masks, biases, extra keys, recorded maps and export need the grid on every route.
 
     >>> layer = harken.MultiHeadAttention(dim=8, num_heads=2)
     >>> with attention_route("grid"):
     ...     y = layer(torch.randn(2, 5, 8), [5, 3])
     """
     global _route
-    check_choice("route", route, ("auto", "grid"))
+    check_choice("route", route, get_args(Route))
     previous, _route = _route, route
     try:
         yield
@@ -51,8 +58,9 @@ def attend(queries: Packed, keys: Packed, values: Packed, task: Task) -> Packed:
 
     A query that sees no key gives zeros.
     """
-    if _route == "auto" and _suits_tiles(queries, keys, values, task):
-        return Packed(attend_tiles(queries, keys, values, task), queries.layout)
+    route = _choose(queries, keys, values, task)
+    if route is not None:
+        return Packed(route(queries, keys, values, task), queries.layout)
     # PyTorch's fused CPU kernel has no second derivative either.
     explicit = (
         _route == "grid"
@@ -62,11 +70,23 @@ def attend(queries: Packed, keys: Packed, values: Packed, task: Task) -> Packed:
     return Packed(attend_grid(queries, keys, values, task, explicit=explicit), queries.layout)
 
 
+def _choose(
+    queries: Packed, keys: Packed, values: Packed, task: Task
+) -> Callable[..., Tensor] | None:
+    """The route that skips the padding, or None for the grid."""
+    pairwise = task.mask is not None or task.bias is not None or task.observe or task.extra
+    if pairwise or _route == "grid" or torch.compiler.is_exporting():
+        return None
+    if _route == "packed" and suits_varlen(queries, keys, values, task):
+        return attend_varlen
+    if _route == "kernel" or (_route == "packed" and queries.values.is_cuda):
+        return attend_kernel if suits_kernel(queries, values, task) else None
+    return attend_tiles if _suits_tiles(queries, keys, values, task) else None
+
+
 def _suits_tiles(queries: Packed, keys: Packed, values: Packed, task: Task) -> bool:
-    if task.mask is not None or task.bias is not None or task.observe or task.extra:
-        return False
     if torch.compiler.is_compiling():
-        return queries.values.is_cpu and not torch.compiler.is_exporting()
+        return queries.values.is_cpu
     rows, columns = queries.layout, keys.layout
     items = 1 if rows.lasting and rows.uniform and columns.uniform else rows.batch_size
     if items * rows.longest * columns.longest <= _SMALL_GRID_PAIRS:

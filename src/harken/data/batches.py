@@ -1,0 +1,143 @@
+"""Batches by a budget of frames, and their collation."""
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from harken.core.checks import Lengths, check_counts, lengths_tensor
+from harken.core.packed import pack
+
+
+class FrameBudgetSampler(Sampler[list[int]]):
+    """A ``batch_sampler`` whose batches hold at most ``max_frames`` real frames.
+
+    Padding costs nothing, so lengths are mixed at random. All ranks, in all epochs, get the same
+    number of batches. Each item occurs once, unless there are too few to go round.
+
+    Args:
+        lengths: Each item's frames. One that exceeds the budget is a batch by itself.
+        max_frames: The budget of one batch on one rank.
+        shuffle: Draw another order for each epoch.
+        seed: Must be the same on all ranks.
+        rank, world_size: By default those of the process group, if there is one.
+
+    >>> list(FrameBudgetSampler([5, 3, 4, 9, 1], max_frames=8, shuffle=False))
+    [[0, 1], [2], [3], [4]]
+    """
+
+    def __init__(
+        self,
+        lengths: Lengths,
+        *,
+        max_frames: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if rank is None:
+            rank = torch.distributed.get_rank() if grouped else 0
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if grouped else 1
+        self.lengths: list[int] = lengths_tensor("lengths", lengths, None).tolist()
+        check_counts(rank=rank, seed=seed, lengths=min(self.lengths, default=0), minimum=0)
+        check_counts(max_frames=max_frames)
+        check_counts(world_size=world_size, minimum=rank + 1)
+        self.max_frames, self.shuffle, self.seed = max_frames, shuffle, seed
+        self.rank, self.world_size, self.epoch = rank, world_size, 0
+        self._first = self._fill(0)
+        # Another order may pack a little worse.
+        count = len(self._first) * (1.02 if shuffle else 1)
+        self._steps = -(-min(round(count), len(self.lengths)) // world_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order, as when resuming. Otherwise each pass takes the next."""
+        self.epoch = epoch
+
+    @property
+    def sampler(self) -> Self:
+        """Where trainers look for `set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        epoch, count = self.epoch, self._steps * self.world_size
+        self.epoch += 1
+        batches = self._fill(epoch)
+        batches = _split(batches if len(batches) <= count else self._first, count)
+        order = self._order(count, epoch)
+        yield from (batches[index % len(batches)] for index in order[self.rank :: self.world_size])
+
+    def _order(self, count: int, epoch: int) -> list[int]:
+        if not self.shuffle:
+            return list(range(count))
+        generator = torch.Generator().manual_seed(self.seed * 1_000_003 + epoch)
+        return torch.randperm(count, generator=generator, device="cpu").tolist()
+
+    def _fill(self, epoch: int) -> list[list[int]]:
+        batches: list[list[int]] = []
+        room = -1
+        for item in self._order(len(self.lengths), epoch):
+            if self.lengths[item] > room:
+                batches.append([])
+                room = self.max_frames
+            batches[-1].append(item)
+            room -= self.lengths[item]
+        return batches
+
+
+def _split(batches: list[list[int]], count: int) -> list[list[int]]:
+    """Halve the batches with the most items, until there are ``count``. The order stays."""
+    heap = [(-len(batch), (index,), batch) for index, batch in enumerate(batches)]
+    heapq.heapify(heap)
+    while len(heap) < count and heap[0][0] < -1:
+        _, place, batch = heapq.heappop(heap)
+        for side, half in enumerate((batch[: len(batch) // 2], batch[len(batch) // 2 :])):
+            heapq.heappush(heap, (-len(half), (*place, side), half))
+    return [batch for _, _, batch in sorted(heap, key=lambda entry: entry[1])]
+
+
+def collate(items: Sequence[Any]) -> Any:
+    """A ``collate_fn`` that packs sequences, within any tuples and dictionaries.
+
+    Tensors and arrays with a time axis, and lists of numbers, become `Packed`. Single numbers
+    become a tensor, and anything else a list. Among sequences, None is an item of no frames.
+
+    >>> collate([(torch.ones(2, 4), 1, "a"), (None, 0, "b")])
+    (Packed(lengths=[2, 0], values=[2, 4], dtype=torch.float32), tensor([1, 0]), ['a', 'b'])
+    """
+    given = [item for item in items if item is not None]
+    if not given:
+        return None
+    if isinstance(first := given[0], Mapping):
+        names = dict.fromkeys(name for item in given for name in item)
+        return {name: collate([(item or {}).get(name) for item in items]) for name in names}
+    if isinstance(first, tuple):
+        fields = [collate(column) for column in zip(*items, strict=True)]
+        return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
+    if not all(map(_is_numeric, given)):
+        return list(items)
+    tensors = [None if item is None else torch.as_tensor(item) for item in items]
+    like: Tensor = max((x for x in tensors if x is not None), key=Tensor.numel)
+    if like.dim():
+        return pack([like[:0] if x is None or not x.numel() else x for x in tensors])
+    if len(given) < len(items):
+        raise ValueError("None stands among single numbers, where it has no empty form")
+    return torch.stack([x for x in tensors if x is not None])
+
+
+def _is_numeric(item: Any) -> bool:
+    if isinstance(item, list):
+        return all(isinstance(entry, Number) for entry in item)
+    return (
+        isinstance(item, Number | Tensor)
+        or getattr(getattr(item, "dtype", None), "kind", "O") in "biuf"
+    )

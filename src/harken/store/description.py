@@ -1,0 +1,182 @@
+"""A model as JSON: how to build it, and what has been changed in it since."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from harken.blocks.stack import CrossStack, Stack
+from harken.core.errors import Unsupported
+from harken.core.module import Configured
+from harken.core.window import Window
+from harken.interop.pytorch import ACTIVATIONS
+from harken.layers.basic import Dropout, Linear
+from harken.layers.frozen import FrozenLinear
+from harken.layers.norms import BatchNorm, FixedBatchNorm
+
+Json = dict[str, Any]
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_TORCH = (
+    *(nn.BatchNorm1d, nn.Dropout, nn.Embedding, nn.Flatten, nn.GLU, nn.GRU, nn.GRUCell, nn.LSTM),
+    *(nn.LSTMCell, nn.LayerNorm, nn.Linear, nn.LogSoftmax, nn.PReLU, nn.RMSNorm, nn.RNNCell),
+    *(nn.Softmax, *ACTIVATIONS, *_CONTAINERS),
+)
+# These take *args, and hand them to a base class.
+_SIGNATURES: dict[type, type] = {nn.LSTM: nn.RNNBase, nn.GRU: nn.RNNBase, FixedBatchNorm: BatchNorm}
+
+
+def describe(model: nn.Module) -> Json:
+    """Raises `Unsupported` if building from the result would not give the same model."""
+    description: Json = {"module": _encode(model), "replaced": {}, "settings": {}}
+    tokenizer = getattr(model, "tokenizer", None)
+
+    def rebuilt(module: nn.Module) -> nn.Module:
+        try:
+            return _build(_encode(module), lambda: tokenizer)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(
+                f"its {type(module).__name__} cannot be built again: {error}"
+            ) from None
+
+    def compare(path: str, built: nn.Module, live: nn.Module) -> None:
+        if _shapes(built) != _shapes(live):
+            raise Unsupported(
+                f"the weights of its {type(live).__name__} have been changed in shape"
+            )
+        ours, theirs = _settings(built), _settings(live)
+        if changed := {k: v for k, v in theirs.items() if ours.get(k) != v}:
+            if any(callable(value) for value in changed.values()):
+                raise Unsupported(f"its {type(live).__name__} holds a function")
+            description["settings"][path] = {k: _encode(v) for k, v in changed.items()}
+        for name in built._modules | live._modules:
+            first, second = built._modules.get(name), live._modules.get(name)
+            place = f"{path}.{name}".lstrip(".")
+            if _origin(first) != _origin(second):
+                description["replaced"][place] = _encode(second)
+                first = None if second is None else rebuilt(second)
+            if first is not None and second is not None:
+                compare(place, first, second)
+
+    compare("", rebuilt(model), model)
+    return description
+
+
+def build(description: Json, tokenizer: Callable[[], Any]) -> nn.Module:
+    """The model on the meta device. Only harken's and some of PyTorch's classes can be named."""
+    model = _build(description["module"], tokenizer)
+    for path, part in description["replaced"].items():
+        parent, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent), name, _build(part, tokenizer))
+    for path, settings in description["settings"].items():
+        vars(model.get_submodule(path)).update(
+            {k: _build(v, tokenizer) for k, v in settings.items()}
+        )
+    return model
+
+
+def _classes() -> dict[str, type]:
+    found: list[type] = [Configured]
+    for kind in found:
+        found += kind.__subclasses__()
+    ours = [kind for kind in found if kind.__module__.startswith("harken.")]
+    return {kind.__name__: kind for kind in (*ours, Linear, Dropout, BatchNorm, FixedBatchNorm)} | {
+        f"torch.nn.{kind.__name__}": kind for kind in _TORCH
+    }
+
+
+def _name(kind: type) -> str:
+    if kind in _TORCH:
+        return f"torch.nn.{kind.__name__}"
+    if not kind.__module__.startswith("harken.") or kind.__name__.startswith("_"):
+        raise Unsupported(f"it holds a {kind.__qualname__}, which is not one of harken's classes")
+    return kind.__name__
+
+
+def _arguments(module: nn.Module) -> Json:
+    """Factories are left out: what they built is found by comparison."""
+    kind = type(module)
+    if isinstance(module, Configured):
+        given = {k: v for k, v in module.arguments.items() if v is not ...}
+        given = {k: v for k, v in given.items() if isinstance(v, nn.Module) or not callable(v)}
+        if kind in (Stack, CrossStack):
+            given["blocks"] = list(module.get_submodule("blocks")._modules.values())
+        return given
+    names = inspect.signature(_SIGNATURES.get(kind, kind)).parameters.keys() - {"mode"}
+    found = {name: getattr(module, name) for name in sorted(names) if hasattr(module, name)}
+    if "bias" in found and "bias" in module._parameters:
+        found["bias"] = found["bias"] is not None
+    return found
+
+
+def _origin(module: nn.Module | None) -> Any:
+    """What a module was built from, leaving its parts aside."""
+    if module is None or type(module) in _CONTAINERS:
+        return type(module), list(getattr(module, "_modules", ()))
+    plain = {k: v for k, v in _arguments(module).items() if _is_plain(v)}
+    return type(module), _encode(plain)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | set):
+        return all(map(_is_plain, value))
+    return isinstance(value, Real | str | Window | None)
+
+
+def _settings(module: nn.Module) -> Json:
+    public = {k: v for k, v in vars(module).items() if k[0] != "_" and k != "training"}
+    return {
+        k: v for k, v in public.items() if isinstance(v, Real | str | Window | None) or callable(v)
+    }
+
+
+def _shapes(module: nn.Module) -> Json:
+    # A frozen weight's shape depends on its layout.
+    tensors = {} if isinstance(module, FrozenLinear) else module._parameters | module._buffers
+    return {name: x.shape for name, x in tensors.items() if x is not None}
+
+
+def _encode(value: Any) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, list | tuple | set):
+        return [_encode(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    if isinstance(value, Window):
+        return {"window": [value.left, value.right, value.chunk]}
+    if isinstance(value, Mapping):
+        return {"mapping": {key: _encode(item) for key, item in value.items()}}
+    if type(value).__module__ == "tokenizers":
+        return {"tokenizer": True}
+    name = _name(type(value))
+    if type(value) in _CONTAINERS:
+        return {"class": name, "parts": {k: _encode(v) for k, v in value._modules.items()}}
+    return {"class": name, "arguments": {k: _encode(v) for k, v in _arguments(value).items()}}
+
+
+def _build(value: Any, tokenizer: Callable[[], Any]) -> Any:
+    classes = _classes()
+
+    def each(entries: Json) -> Json:
+        return {name: decode(entry) for name, entry in entries.items()}
+
+    def decode(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [decode(item) for item in value] if isinstance(value, list) else value
+        if "window" in value:
+            return Window(*value["window"])
+        if "class" not in value:
+            return tokenizer() if "tokenizer" in value else each(value["mapping"])
+        if value["class"] not in classes:
+            raise Unsupported(f"{value['class']!r} is not a class that harken builds")
+        module = classes[value["class"]](**each(value.get("arguments", {})))
+        for name, part in each(value.get("parts", {})).items():
+            module.add_module(name, part)
+        return module
+
+    with torch.device("meta"):
+        return decode(value)

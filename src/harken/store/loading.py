@@ -1,0 +1,118 @@
+"""Load what `save` wrote, or a published checkpoint."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from harken.core.checks import check_instance
+from harken.core.errors import Unsupported
+from harken.core.extras import require
+from harken.interop.checkpoints import check_family, load_checkpoint
+from harken.interop.checkpoints.folder import Settings, read_json, read_tokenizer, read_weights
+from harken.store.description import build
+from harken.store.saving import FORMAT, INDEX, STORED, unwrapped
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    into: nn.Module | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """Load a folder, or a name on the Hugging Face hub. No code from it is run.
+
+    It takes what `save` wrote, and checkpoints of Parakeet CTC, Wav2Vec2-Conformer and Whisper.
+    The result is an ordinary module, in eval mode.
+
+    Args:
+        name: A folder, or a name such as ``"nvidia/parakeet-ctc-0.6b"``.
+        into: Fill this model with the weights that `save` wrote, and return it, in its own mode.
+        device: By default the CPU.
+        dtype: By default a saved model keeps its own, and a checkpoint becomes float32.
+    """
+    folder, name = Path(name) if os.path.isdir(name) else _download(name), os.fspath(name)
+    if into is None and not (folder / INDEX).exists():
+        return load_checkpoint(folder, name).to(device, dtype or torch.float32).eval()
+    index = read_json(folder / INDEX, name)
+    if index["format"] != FORMAT:
+        raise Unsupported(
+            f"{name} has format {index['format']}, and this harken reads {FORMAT}. Upgrade harken"
+        )
+    weights = read_weights(_file(folder, index, "weights"), name)
+    model = (
+        _built(folder, index, weights, name)
+        if into is None
+        else _filled(into, index, weights, name)
+    )
+    return model if device is None and dtype is None else model.to(device, dtype)
+
+
+def _file(folder: Path, index: Settings, entry: str) -> Path:
+    if not STORED.fullmatch(str(index[entry])):
+        raise ValueError(f"{index.source} names {index[entry]!r}, which save does not write")
+    return folder / index[entry]
+
+
+def _built(folder: Path, index: Settings, weights: dict[str, Any], name: str) -> nn.Module:
+    if index["model"] is None:
+        raise Unsupported(
+            f"{name} has weights only, since {index['reason']}. Build the model, and pass into="
+        )
+    try:
+        model = build(
+            index["model"], lambda: read_tokenizer(_file(folder, index, "tokenizer"), name)
+        )
+    except (AttributeError, TypeError) as error:
+        raise ValueError(f"{index.source} does not describe a model: {error}") from None
+    # Under all of its names a weight is one object, so shared weights stay shared.
+    frozen = set(index["frozen"])
+    for key in weights.keys() & dict(model.named_parameters(remove_duplicate=False)):
+        weights[key] = nn.Parameter(weights[key])
+    model.load_state_dict(_matched(model, index, weights, name), assign=True)
+    for key, weight in model.named_parameters():
+        weight.requires_grad_(key not in frozen)
+    return model.eval()
+
+
+def _filled(model: nn.Module, index: Settings, weights: dict[str, Any], name: str) -> nn.Module:
+    check_instance("into", model, nn.Module, "the model that was saved")
+    unwrapped(model).load_state_dict(_matched(unwrapped(model), index, weights, name))
+    return model
+
+
+def _matched(model: nn.Module, index: Settings, weights: dict[str, Any], name: str) -> Any:
+    """Compare first, since PyTorch would copy the weights that fit before it refuses the rest."""
+    weights |= {key: weights[first] for key, first in index["shared"].items() if first in weights}
+    shapes = [
+        {k: list(x.shape) for k, x in state.items()} for state in (weights, model.state_dict())
+    ]
+    for key in shapes[0] | shapes[1]:
+        stored, needed = (side.get(key, "missing") for side in shapes)
+        if stored != needed:
+            raise ValueError(f"{key} is {stored} in {name}, but {needed} in the model")
+    return weights
+
+
+def _download(name: str | os.PathLike[str]) -> Path:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise FileNotFoundError(
+            f"{os.fspath(name)} is no folder, and no hub name such as 'openai/whisper-tiny'"
+        )
+    hub = require("huggingface_hub", "speech")
+    try:
+        # The description comes first, so that no weights are fetched only to be refused.
+        folder = Path(hub.snapshot_download(name, allow_patterns=[INDEX, "config.json"]))
+        if not (folder / INDEX).exists():
+            check_family(read_json(folder / "config.json", name), name)
+        files = ["*.json", "model.safetensors", "model-*.safetensors", "weights-*.safetensors"]
+        return Path(hub.snapshot_download(name, allow_patterns=files))
+    except (OSError, hub.errors.EntryNotFoundError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{name} is no folder, and the hub did not give it: {cause}"
+        ) from None
