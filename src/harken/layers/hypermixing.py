@@ -10,6 +10,7 @@ from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.layers.positions import SinusoidalPositions
+from harken.ops.dispatch import no_autocast
 
 
 class HyperMixing(SequenceModule):
@@ -80,7 +81,7 @@ def _mix(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 def _mix_float16(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Sums over a long item overflow, so shrink large frames. The norm does not see their scale."""
-    with torch.autocast(x.device.type, enabled=False):
+    with no_autocast(x.device):
         y = _mix(x.float(), first.float(), second.float())
     excess = y.detach().abs().amax((2, 3), keepdim=True) / 128
     return (y / excess.clamp(min=1)).to(x.dtype)

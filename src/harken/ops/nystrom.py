@@ -8,7 +8,7 @@ from torch import Tensor
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.ops.attention import Task, attend
-from harken.ops.dispatch import at_least_float32
+from harken.ops.dispatch import at_least_float32, no_autocast
 
 Segments = Literal["even", "padded"]
 
@@ -75,7 +75,7 @@ def _solve(q: Tensor, k: Tensor, v: Tensor, scale: float, iterations: int) -> Te
     """``pinv(softmax(q k)) v`` on ``[batch, landmarks, heads, width]`` (Razavi et al., 2014)."""
     dtype = v.dtype
     q, k, v = (x.transpose(1, 2).to(at_least_float32(dtype)) for x in (q, k, v))
-    with torch.autocast(q.device.type, enabled=False):
+    with no_autocast(q.device):
         weights = (q * scale @ k.mT).softmax(-1)
         # Rows sum to one, so the largest column sum bounds the spectrum of all of an item's heads.
         inverse = weights.mT / weights.sum(2, keepdim=True).amax((1, 3), keepdim=True)

@@ -11,7 +11,7 @@ from harken.core.checks import check_counts, check_probabilities, describe
 from harken.core.context import Context
 from harken.core.module import ResizingModule, SequenceModule
 from harken.core.packed import Packed
-from harken.ops.dispatch import at_least_float32
+from harken.ops.dispatch import at_least_float32, no_autocast
 
 
 class LogMel(ResizingModule):
@@ -91,7 +91,7 @@ class LogMel(ResizingModule):
         grid = F.pad(grid, (past, length + 2 * hop))
         frames = grid.unfold(1, length, hop)
         frames = rows.unpad(frames) if rows.uniform else frames[rows.items, rows.positions]
-        with torch.autocast(frames.device.type, enabled=False):
+        with no_autocast(frames.device):
             real, imaginary = ops.linear(frames, self._basis.to(frames)).square().chunk(2, 1)
             power = ops.linear(real + imaginary, self._filters.to(frames))
         y = Packed((power + self.floor).log().to(dtype), rows)

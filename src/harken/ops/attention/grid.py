@@ -12,7 +12,7 @@ from harken.core.layout import Layout
 from harken.core.masks import with_four_axes
 from harken.core.packed import Packed
 from harken.ops.attention.task import Relative, Task
-from harken.ops.dispatch import at_least_float32, is_transformed
+from harken.ops.dispatch import at_least_float32, is_transformed, no_autocast
 from harken.ops.dropout import dropout
 from harken.ops.softmax import masked_softmax
 
@@ -67,7 +67,7 @@ def _attend_explicitly(
     task: Task,
 ) -> Tensor:
     dtype = at_least_float32(q.dtype)
-    with torch.autocast(q.device.type, enabled=False):
+    with no_autocast(q.device):
         scores = (q.to(dtype) * task.scale) @ k.to(dtype).mT
         if bias is not None:
             scores = scores + bias.to(dtype)

@@ -102,8 +102,8 @@ def _dropped(x, query_seeds, key_seeds, threshold, gain):
 @triton.jit(do_not_specialize=_VARYING)
 def forward(
     queries, keys, values, relative_queries, table, query_seeds, key_seeds, spans, output, log_sums,
-    heads, width, value_width, zero, distances, left, right, chunk, align_end, threshold, scale, gain,
-    BLOCK: tl.constexpr, WIDTH: tl.constexpr, RELATIVE: tl.constexpr,
+    heads, width, value_width, zero, distances, left, right, chunk, align_end, threshold, scale,
+    gain, BLOCK: tl.constexpr, WIDTH: tl.constexpr, RELATIVE: tl.constexpr,
 ):  # fmt: skip
     head, first_q, num_q, first_k, num_k, shift = _item(spans, heads, align_end)
     if tl.program_id(1) * BLOCK >= num_q:
@@ -142,8 +142,8 @@ def forward(
 def backward_queries(
     queries, keys, values, relative_queries, table, query_seeds, key_seeds, spans, grad, log_sums,
     row_sums, grad_queries, grad_relative_queries, grad_table,
-    heads, width, value_width, zero, distances, left, right, chunk, align_end, threshold, scale, gain,
-    BLOCK: tl.constexpr, WIDTH: tl.constexpr, RELATIVE: tl.constexpr,
+    heads, width, value_width, zero, distances, left, right, chunk, align_end, threshold, scale,
+    gain, BLOCK: tl.constexpr, WIDTH: tl.constexpr, RELATIVE: tl.constexpr,
 ):  # fmt: skip
     """Its first sweep finds the softmax's row sums in float32, and its second uses them.
 
@@ -200,8 +200,8 @@ def backward_queries(
 def backward_keys(
     queries, keys, values, relative_queries, table, query_seeds, key_seeds, spans, grad, log_sums,
     row_sums, grad_keys, grad_values,
-    heads, width, value_width, zero, distances, left, right, chunk, align_end, threshold, scale, gain,
-    BLOCK: tl.constexpr, WIDTH: tl.constexpr, RELATIVE: tl.constexpr,
+    heads, width, value_width, zero, distances, left, right, chunk, align_end, threshold, scale,
+    gain, BLOCK: tl.constexpr, WIDTH: tl.constexpr, RELATIVE: tl.constexpr,
 ):  # fmt: skip
     head, first_q, num_q, first_k, num_k, shift = _item(spans, heads, align_end)
     key = tl.program_id(1) * BLOCK
@@ -224,8 +224,8 @@ def backward_keys(
         )
         band = _load(table, 0, distances, places, head, heads, width, WIDTH) if RELATIVE else k
         scores = _scores(
-            q, k, relative_q, band, row + shift, key, rows < num_q, num_k, scale, left, right, chunk,
-            BLOCK, RELATIVE,
+            q, k, relative_q, band, row + shift, key, rows < num_q, num_k, scale, left, right,
+            chunk, BLOCK, RELATIVE,
         )  # fmt: skip
         weights = tl.exp(scores - _numbers(log_sums, first_q, num_q, rows, head, heads)[:, None])
         row_seeds = _numbers(query_seeds, first_q, num_q, rows, head, heads)
