@@ -1,7 +1,21 @@
+import wave
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
-from examples import activities, digits, questions
+import harken
+from examples import (
+    activities,
+    digits,
+    finetune,
+    live_digits,
+    pronounce,
+    questions,
+    recognize,
+    tables,
+)
 
 
 def test_the_demo_runs(tmp_path, capsys):
@@ -43,3 +57,117 @@ def test_questions_are_read_as_editors_save_them(tmp_path, encoding):
     if encoding != "latin-1":
         with pytest.raises(SystemExit, match=r"line 1.*--encoding"):
             questions.read(path)
+
+
+def test_live_digits_reports_each_latency(capsys):
+    live_digits.main(steps=3, utterances=2)
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith("% |")]
+    assert [row.split()[1] for row in rows] == ["1", "3", "7", "15", "31", "offline"]
+
+
+@pytest.fixture
+def recordings(tmp_path):
+    """A low tone stands for zero and a high one for one."""
+    (folder := tmp_path / "recordings").mkdir()
+    for digit in (0, 1):
+        for index in (4, 5, 6):
+            tone = 9000 * np.sin(np.arange(400 * index) * (0.3 + digit))
+            with wave.open(str(folder / f"{digit}_ann_{index}.wav"), "wb") as file:
+                file.setparams((1, 2, 8000, 0, "NONE", ""))
+                file.writeframes(tone.astype("<i2").tobytes())
+    return folder
+
+
+def run_and_resume(example, folder, output, *options):
+    """Train for one epoch, find nothing left to do, and go on to a second."""
+    heads, steps = [], []
+    for epochs in (1, 1, 2):
+        example.main([*map(str, [folder, output, "--epochs", epochs, *options])])
+        heads.append(harken.load(output).head.weight)
+        steps.append(torch.load(output / "last.ckpt")["global_step"])
+        if len(heads) == 1:
+            options = (*options, "--learning-rate", 0.5)  # A fresh start would now differ.
+    assert steps == [steps[0], steps[0], 2 * steps[0]]
+    assert torch.equal(heads[0], heads[1])
+    assert not torch.equal(heads[1], heads[2])
+    return harken.load(output)
+
+
+@pytest.mark.parametrize("decoder", ["transformer", "location"])
+def test_pronounce_resumes_and_tests_on_new_words_only(tmp_path, capsys, decoder):
+    (tmp_path / "train.txt").write_bytes(b"AB  AE B\r\nAB  EY B\r\n\r\nBA  B AA\r\n")
+    (tmp_path / "dev.txt").write_text("AB  AE B\nA  EY\n")
+    (tmp_path / "test.txt").write_text("B  B IY\nZ  Z IY\nZ  Z EH D\n")
+    run_and_resume(pronounce, tmp_path, tmp_path / "out", "--decoder", decoder, "--max-frames", 4)
+    printed = capsys.readouterr().out
+    assert "on 1 dev words" in printed
+    assert "on 2 test words" in printed
+
+
+def test_any_listed_pronunciation_counts():
+    letters, phonemes = ["?", "A"], ["", "AH", "EY"]
+    model = pronounce.build("location", letters, phonemes)
+    model.generate = lambda words, **_: [[SimpleNamespace(tokens=[2])]] * len(words)
+    words = {"A": [["AH"], ["EY"]], "AA": [["EY", "EY"]]}
+    assert pronounce.word_error(model, words, letters, phonemes) == 0.5
+
+
+def test_recognize_writes_its_tables_and_resumes(tmp_path, recordings, capsys):
+    options = "--fsdd", recordings, "--sample-rate", 8000, "--max-frames", 5000
+    model = run_and_resume(recognize, tmp_path, tmp_path / "out", *options)
+    assert len(model.transcribe(recordings / "0_ann_4.wav")) == 1
+    assert "Word error on 2 test recordings" in capsys.readouterr().out
+    test = [(row.audio.name, row.text) for row in tables.read(tmp_path / "test.csv")]
+    assert test == [("0_ann_4.wav", "zero"), ("1_ann_4.wav", "one")]
+
+
+def test_digit_tables_replace_no_other_table(tmp_path, recordings):
+    (tmp_path / "train.csv").write_text("mine.wav,hello")
+    with pytest.raises(SystemExit, match="holds another table"):
+        tables.write_digits(recordings, tmp_path / "train.csv", tmp_path / "test.csv")
+
+
+def test_finetune_changes_the_top_layers_only(tmp_path, recordings):
+    before = recognize.build(recognize.train_tokenizer(["zero one"]), 8000)
+    harken.save(before, tmp_path / "base")
+    (recordings / "train.csv").write_text("0_ann_5,zero\n1_ann_5,one\n")
+    options = "--model", tmp_path / "base", "--layers", 1, "--max-frames", 2000
+    after = run_and_resume(finetune, recordings, tmp_path / "out", *options).state_dict()
+    changed = {name for name, x in before.state_dict().items() if not torch.equal(x, after[name])}
+    assert {name[:16] for name in changed} == {"encoder.blocks.1", "head.weight", "head.bias"}
+
+    (recordings / "train.csv").write_text("0_ann_5,zero\n1_ann_5,ONE\n")
+    with pytest.raises(SystemExit, match=r"line 2.*its case"):
+        finetune.main([*map(str, [recordings, tmp_path / "out", *options])])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '0_ann_4.wav,"oh, zéro"\n1_ann_4.wav,one',
+        '\ufeffPath,Text\r\n\r\n0_ann_4.wav, "oh, zéro" \r\n,\r\n1_ann_4.wav,one,\r\n',
+        "0_ann_4\toh, zéro\n1_ann_4\tone\n\n",
+        "id;sentence;file name\n1;oh, zéro;0_ann_4.wav\n2;one;1_ann_4.wav\n",
+    ],
+)
+def test_tables_are_read_as_people_save_them(recordings, text):
+    (recordings / "table").write_bytes(text.encode())
+    rows = [(row.audio.name, row.text) for row in tables.read(recordings / "table")]
+    assert rows == [("0_ann_4.wav", "oh, zéro"), ("1_ann_4.wav", "one")]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b"1_ann_4.wav,one, two", "Quote a text"),
+        (b"1_ann_4.wav,", "a file and its text"),
+        (b'1_ann_4.wav,"one', "end of data"),
+        (b"1_ann_4.wav,z\xe9ro", "UTF-8"),
+        (b"lost.wav,one", "no file"),
+        (b"table,one", "not audio"),
+    ],
+)
+def test_a_bad_row_is_refused_by_its_line(recordings, line, cause):
+    (recordings / "table").write_bytes(b"0_ann_4.wav,zero\n\n" + line + b"\n0_ann_5.wav,zero")
+    with pytest.raises(SystemExit, match=f"line 3: .*{cause}"):
+        [row.samples(8000) for row in tables.read(recordings / "table")]

@@ -1,0 +1,101 @@
+"""Train a CTC speech recognizer from audio files and their transcripts.
+
+    python -m examples.recognize FOLDER OUTPUT
+    harken transcribe --model OUTPUT recording.wav
+
+FOLDER holds train.csv and, optionally, test.csv. A row is an audio file, relative to the table,
+and its text. Frames are samples.
+
+--fsdd first writes both tables for the Free Spoken Digit Dataset (Jackson et al., CC BY-SA 4.0):
+the folder "recordings" of https://github.com/Jakobovski/free-spoken-digit-dataset.
+"""
+
+from pathlib import Path
+
+import jiwer
+import tokenizers
+import torch
+
+import harken
+from examples import recipe, tables
+
+MELS, DIM, TOKENS = 40, 96, 128
+
+
+def train_tokenizer(texts):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=TOKENS, special_tokens=["<blank>"], show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def build(tokenizer, sample_rate):
+    return harken.CTCRecognizer(
+        frontend=torch.nn.Sequential(
+            harken.LogMel(sample_rate=sample_rate, num_mels=MELS),
+            harken.BatchNorm(MELS),
+            harken.SpecAugment(band_width=MELS // 6),
+            harken.ConvolutionalSubsampling(input_dim=MELS, dim=DIM, channels=32),
+        ),
+        encoder=harken.ConformerEncoder(dim=DIM, num_layers=2, num_heads=4, kernel_size=15),
+        vocab_size=tokenizer.get_vocab_size(),
+        tokenizer=tokenizer,
+        sample_rate=sample_rate,
+    )
+
+
+def encode(model, rows):
+    """Return (samples, tokens) items."""
+    items = []
+    for row in rows:
+        tokens = model.tokenizer.encode(row.text, add_special_tokens=False).ids
+        if (spelled := model.tokenizer.decode(tokens)).split() != row.text.split():
+            raise SystemExit(
+                f"{row.place}: the tokenizer turns {row.text!r} into {spelled!r}. "
+                "Write the text as the model does, in its case and its alphabet"
+            )
+        items.append((row.samples(model.sample_rate), tokens))
+    return items
+
+
+def loss(model, samples, tokens):
+    return harken.ctc_loss(model(samples), tokens, blank=model.blank, skip_impossible=True)
+
+
+def report(model, rows):
+    if rows:
+        heard = [transcript.text for transcript in model.transcribe([row.audio for row in rows])]
+        error = jiwer.wer([row.text for row in rows], heard)
+        print(f"Word error on {len(rows)} test recordings: {error:.1%}")
+
+
+def parse(parser, arguments):
+    """Return the settings, and the rows to train and to test on."""
+    parser.add_argument("--train", default="train.csv", help="the table in the folder to train on")
+    parser.add_argument("--test", help="the table to test on; by default test.csv, if it exists")
+    settings = vars(parser.parse_args(arguments))
+    folder, train, test = (settings.pop(name) for name in ("folder", "train", "test"))
+    if recordings := settings.pop("fsdd", None):
+        tables.write_digits(recordings, folder / train, folder / (test or "test.csv"))
+    test = test or ((folder / "test.csv").exists() and "test.csv")
+    return settings, tables.read(folder / train), tables.read(folder / test) if test else []
+
+
+def main(arguments=None):
+    parser = recipe.options(__doc__, epochs=25, max_frames=100_000, learning_rate=2e-3)
+    parser.add_argument("--sample-rate", type=int, default=16_000, help="the model's, in hertz")
+    parser.add_argument("--fsdd", type=Path, help="write the tables for these spoken digits")
+    settings, train, test = parse(parser, arguments)
+
+    torch.manual_seed(0)
+    model = build(train_tokenizer(row.text for row in train), settings.pop("sample_rate"))
+    recipe.fit(model, loss, encode(model, train), **settings)
+    report(model, test)
+
+
+if __name__ == "__main__":
+    main()
