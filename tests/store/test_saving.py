@@ -19,7 +19,10 @@ OWN = (test_promises.Translator, test_promises.Fusion)
 def reloaded(model, folder):
     harken.save(model, folder)
     again = harken.load(folder)
-    assert [type(m) for m in again.modules()] == [type(m) for m in model.modules()]
+    kinds = (
+        {k: type(p) for k, p in m.named_modules(remove_duplicate=False)} for m in (again, model)
+    )
+    assert next(kinds) == next(kinds)
     assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
     flags = ({k: p.requires_grad for k, p in m.named_parameters()} for m in (again, model))
     assert next(flags) == next(flags)

@@ -131,7 +131,7 @@ class Layout:
         width = resize(self.width)
         if is_compiling():
             # PyTorch would refuse inputs so short that the grid has one column, so it gets more.
-            layout = Layout.from_lengths(resize(self.lengths), width + 2)
+            layout = Layout.from_lengths(resize(self.lengths), resize(self.longest) + 2)
             layout.width = _unguarded(width) if torch.compiler.is_exporting() else width
         else:
             layout = Layout.from_sizes([resize(n) for n in self.sizes], self.device, width)

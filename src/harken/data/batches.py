@@ -96,7 +96,9 @@ class FrameBudgetSampler(Sampler[list[int]]):
 
 def _split(batches: list[list[int]], count: int) -> list[list[int]]:
     """Halve the batches with the most items, until there are ``count``. The order stays."""
-    heap = [(-len(batch), (index,), batch) for index, batch in enumerate(batches)]
+    heap: list[tuple[int, tuple[int, ...], list[int]]] = [
+        (-len(batch), (index,), batch) for index, batch in enumerate(batches)
+    ]
     heapq.heapify(heap)
     while len(heap) < count and heap[0][0] < -1:
         _, place, batch = heapq.heappop(heap)

@@ -54,7 +54,10 @@ def _landmarks(x: Packed, nystrom: Nystrom) -> Packed:
     layout, count = x.layout, nystrom.num_landmarks
 
     def plan() -> tuple[Layout, Tensor, Tensor]:
-        few = Layout.from_lengths(layout.lengths.clamp(max=count), count)
+        if torch.compiler.is_compiling():
+            few = Layout.from_lengths(layout.lengths.clamp(max=count), count)
+        else:
+            few = Layout.from_sizes([min(size, count) for size in layout.sizes], layout.device)
         lengths, places = layout.lengths[layout.items], layout.positions
         if nystrom.segments == "even":
             segments = places * count // lengths
