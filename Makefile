@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint constraints.txt
 
-.PHONY: demo test parity kernel gpu lint bench
+.PHONY: demo test parity kernel gpu docs lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -22,15 +22,18 @@ kernel: $(VENV)/.triton
 gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(OPTIONS)
 
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For some rows only: make bench ROWS='conformer-relative 256'
+# All rows rewrite the speed page's results. For some only: make bench ROWS='conformer-relative 256'
 bench: $(VENV)/.peers
-	$(BIN)/python -m benchmarks '$(ROWS)'
+	$(BIN)/python -m benchmarks $(if $(ROWS),'$(ROWS)',--write)
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "harken needs Python 3.11 or later: make PYTHON=python3.11 ...")'

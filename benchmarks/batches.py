@@ -17,6 +17,7 @@ SHAPES: dict[str, Callable[[random.Random], list[int]]] = {
     "many-short": lambda rng: [rng.randint(4, 24) for _ in range(200)],
     "100-400": lambda rng: [rng.randint(100, 400) for _ in range(16)],
     "about-20": lambda rng: [rng.randint(10, 24) for _ in range(16)],
+    "tenfold": lambda rng: [10 * n for n in SHAPES["mixed"](rng) if n < 200],
     "long": lambda rng: [rng.randint(2950, 3050)],
 }
 

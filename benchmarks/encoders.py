@@ -11,6 +11,7 @@ from benchmarks.batches import Batch, draw, runner
 from benchmarks.harness import Contest, Row
 
 LAYERS, DROPOUT = 2, 0.1
+TARGETS = {"mixed": 5, "near-equal": 2, "one": 2}
 
 Pair = tuple[nn.Module, nn.Module, Callable[[Batch], Tensor]]
 
@@ -113,4 +114,5 @@ def rows() -> Iterator[Row]:
     for (name, (peer, make)), (dim, shape), mode in product(
         ENCODERS.items(), sizes, ("infer", "train")
     ):
-        yield Row(f"{name} {dim} {shape} {mode}", peer, partial(_contest, make, dim, shape, mode))
+        contest = partial(_contest, make, dim, shape, mode)
+        yield Row(f"{name} {dim} {shape} {mode}", peer, contest, TARGETS.get(shape, 1))

@@ -35,6 +35,7 @@ class Row:
     name: str
     peer: str
     build: Callable[[], Contest]
+    target: float = 1
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,18 @@ class Result:
 
 
 def measure(contest: Contest, *, seconds: float, seed: int) -> Result:
-    """Run rounds for about ``seconds``, and at least five, after one to warm up."""
+    """Run rounds for about ``seconds``, after one to warm up: five, or fewer if they are long."""
     rng, floor = random.Random(seed), _Floor()
-    rounds = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 6 or time.perf_counter() < deadline:
+    rounds, start = [], time.perf_counter()
+    while (spent := time.perf_counter() - start) < seconds or len(rounds) < (
+        6 if spent < 8 else 3 if spent < 30 else 1
+    ):
         batch = contest.draw(rng)
         order = [contest.ours, contest.peer][:: 1 if len(rounds) % 2 else -1]
         times = {run: _time(run, batch) for run in order}
         least = contest.flops(batch) / floor.rate() if contest.flops else None
         rounds.append((times[contest.ours], times[contest.peer], least))
-    rounds = rounds[1:]
+    rounds = rounds[1:] or rounds
     ours, peer, least = zip(*rounds, strict=True)
     return Result(
         ours=statistics.median(ours),

@@ -75,6 +75,8 @@ def rows() -> Iterator[Row]:
     for kind in ("conformer", "transformer"):
         for shape, mode in (("mixed", "train"), ("mixed", "infer"), ("tiny", "infer")):
             contest = partial(_accelerated, kind, shape, mode)
-            yield Row(f"accelerated {kind} {shape} {mode}", "SpeechBrain", contest)
-    for shape in ("one", "mixed"):
-        yield Row(f"beam-search {shape}", "SpeechBrain", partial(_search, shape))
+            yield Row(
+                f"accelerated {kind} {shape} {mode}", "SpeechBrain", contest, 1 + (shape == "mixed")
+            )
+    for shape, target in (("one", 8), ("mixed", 20)):
+        yield Row(f"beam-search {shape}", "SpeechBrain", partial(_search, shape), target)

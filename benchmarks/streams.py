@@ -60,6 +60,7 @@ def _long(mode: str) -> Contest:
 
 def rows() -> Iterator[Row]:
     for streams, way in product((1, 16), ("push", "step", "frozen")):
-        yield Row(f"stream {streams} {way}", "SpeechBrain", partial(_step, streams, way))
+        target = 3.5 if streams > 1 else 2 if way == "frozen" else 1
+        yield Row(f"stream {streams} {way}", "SpeechBrain", partial(_step, streams, way), target)
     for mode in ("infer", "train"):
-        yield Row(f"long {mode}", "SpeechBrain", partial(_long, mode))
+        yield Row(f"long {mode}", "SpeechBrain", partial(_long, mode), 3)

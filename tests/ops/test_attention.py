@@ -129,3 +129,12 @@ def test_training_keeps_no_quadratic_tensor():
         return sum(sizes)
 
     assert kept(2400) <= 4 * kept(600)
+
+
+def test_long_items_on_packed_products_equal_the_grid(monkeypatch):
+    monkeypatch.setattr(ops.attention.tiles, "has_fast_products", lambda x: True)
+    q, k, v = (heads(sizes, 8).to(torch.float32) for sizes in ([1030, 5], [1100, 3], [1100, 3]))
+    with torch.no_grad():
+        actual = ops.attend(q, k, v, ops.Task(0.4)).values
+        with harken.attention_route("grid"):
+            assert_close(actual, ops.attend(q, k, v, ops.Task(0.4)).values)

@@ -136,7 +136,9 @@ def test_a_foreign_description_is_refused(tmp_path, change, message):
         harken.load(tmp_path)
 
 
-@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("format-*/*")), ids=str)
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("format-*/*")), ids=lambda path: path.name
+)
 def test_models_of_every_format_give_what_they_gave(folder):
     case = json.loads((folder / "case.json").read_text())
     y, _ = harken.load(folder)(torch.linspace(0, 900, case["samples"]).sin()[None])

@@ -1,11 +1,17 @@
 """Make a model for inference only."""
 
 import copy
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from harken.blocks.branchformer import BranchformerBlock
+from harken.blocks.conformer import ConformerBlock
+from harken.blocks.decoder import DecoderBlock
+from harken.blocks.transformer import TransformerBlock
 from harken.core.checks import check_instance
 from harken.layers.basic import Linear, has_hooks
 from harken.layers.convolution import ConformerConvolution
@@ -18,6 +24,16 @@ from harken.ops import frozen
 M = TypeVar("M", bound=nn.Module)
 
 _FUSED = {nn.ReLU: "relu", nn.SiLU: "silu", nn.GELU: "gelu"}
+_NORMED: dict[type, dict[str, str]] = {
+    BranchformerBlock: {"convolution_norm": "convolution"},
+    ConformerBlock: {
+        "first_norm": "first_feed_forward",
+        "convolution_norm": "convolution",
+        "last_norm": "last_feed_forward",
+    },
+    DecoderBlock: {"feed_forward_norm": "feed_forward"},
+    TransformerBlock: {"feed_forward_norm": "feed_forward"},
+}
 # Smaller products gain nothing from either form.
 _MIN_WEIGHTS = 1 << 12
 
@@ -45,7 +61,11 @@ def _frozen_copy(model: M, int8: bool) -> M:
     check_instance("model", model, nn.Module, "an encoder, or what harken.load returns")
     # Standing in for the projections during the copy keeps their weights from being held thrice.
     replaced: dict[int, Any] = {}
-    uses = [part for _, part in model.named_modules(remove_duplicate=False)]
+    uses = Counter(part for _, part in model.named_modules(remove_duplicate=False))
+    factors = {}
+    for norm, layer in _normed_projections(model) if int8 else ():
+        if _suits(layer, int8) and uses[norm] == uses[layer] == 1:
+            replaced[id(norm)], factors[layer] = _smoothed(norm)
     for parent in model.modules():
         # PyTorch's own Transformer layers read their projections' weights.
         if type(parent).__module__.startswith("torch.nn") and not _is_container(parent):
@@ -54,8 +74,10 @@ def _frozen_copy(model: M, int8: bool) -> M:
             raise ValueError("model has adapters. Merge them first, with merge_and_unload()")
         for name, child in parent.named_children():
             if _suits(child, int8) and id(child) not in replaced:
-                fuses = name == "expand" and uses.count(child) == 1
-                replaced[id(child)] = _frozen(child, int8, _fusable(parent) if fuses else None)
+                fuses = name == "expand" and uses[child] == 1
+                replaced[id(child)] = _frozen(
+                    child, int8, _fusable(parent) if fuses else None, factors.get(child)
+                )
     result = _frozen(model, int8, None) if _suits(model, int8) else copy.deepcopy(model, replaced)
     for part in list(result.modules()):
         expand = getattr(part, "expand", None)
@@ -77,6 +99,28 @@ def _suits(layer: Any, int8: bool) -> bool:
     return plain and layer.weight.numel() >= _MIN_WEIGHTS
 
 
+def _normed_projections(model: nn.Module) -> Iterator[tuple[nn.LayerNorm, nn.Module]]:
+    """Each LayerNorm whose output goes to one projection and nowhere else."""
+    for block in model.modules():
+        pairs = _NORMED.get(type(block), {}) if getattr(block, "norm_first", True) else {}
+        for norm, layer in ((getattr(block, a), getattr(block, b)) for a, b in pairs.items()):
+            plain = type(layer) in (FeedForward, ConformerConvolution, ConvolutionalGating)
+            if plain and type(norm) is nn.LayerNorm and norm.bias is not None:
+                yield norm, layer.expand
+
+
+def _smoothed(norm: nn.LayerNorm) -> tuple[nn.LayerNorm, Tensor]:
+    """Move half of each channel's size into the next weight (after Xiao et al., 2023).
+
+    A few loud channels would take a frame's whole range. The norm says which, without data.
+    """
+    sizes = torch.hypot(norm.weight, norm.bias)
+    factors, norm = sizes.clamp(min=float(sizes.mean()) / 100 + 1e-6).sqrt(), copy.deepcopy(norm)
+    norm.weight.div_(factors)
+    norm.bias.div_(factors)
+    return norm, factors
+
+
 def _fusable(parent: Any) -> str | None:
     if type(parent) not in (FeedForward, ConvolutionalGating) or has_hooks(parent.activation):
         return None
@@ -84,7 +128,7 @@ def _fusable(parent: Any) -> str | None:
     return _FUSED.get(type(parent.activation)) if exact else None
 
 
-def _frozen(layer: Any, int8: bool, activation: str | None) -> Any:
+def _frozen(layer: Any, int8: bool, activation: str | None, factors: Tensor | None = None) -> Any:
     with torch.device("meta"):
         ours = FrozenLinear(
             in_features=layer.in_features,
@@ -95,7 +139,7 @@ def _frozen(layer: Any, int8: bool, activation: str | None) -> Any:
         )
     weight = frozen.unpack(layer.weight.data if isinstance(layer, nn.Linear) else layer.weight)
     if int8:
-        weight, ours.scale = frozen.quantize_rows(weight)
+        weight, ours.scale = frozen.quantize_rows(weight if factors is None else weight * factors)
     packed = frozen.prepack(weight)
     ours.weight = packed if packed.is_mkldnn or int8 else weight.clone()
     ours.bias = None if layer.bias is None else layer.bias.data.clone()

@@ -1,0 +1,47 @@
+"""The manual's table of results and its chart."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.encoders import ENCODERS
+from benchmarks.harness import Result, Row
+
+DOCS = Path(__file__).parent.parent / "docs"
+HEADER = (
+    "| Row | Peer | harken, ms | Peer, ms | Speed-up | Over floor | Target |\n"
+    "| --- | --- | ---: | ---: | ---: | ---: | --- |"
+)
+
+
+def line(row: Row, r: Result) -> str:
+    near_floor = r.over_floor and r.over_floor <= (1.5 if row.name.endswith("train") else 1.3)
+    verdict = "" if r.speedup >= row.target else ", at the floor" if near_floor else ", **missed**"
+    times = f"{r.ours * 1e3:.2f} | {r.peer * 1e3:.2f} | {r.speedup:.2f}"
+    floor = f"{r.over_floor:.2f}" if r.over_floor else ""
+    return f"| {row.name} | {row.peer} | {times} | {floor} | {row.target:g}{verdict} |"
+
+
+def write(machine: str, results: dict[Row, Result]) -> None:
+    lines = [line(row, result) for row, result in results.items()]
+    met = f"{sum('missed' not in text for text in lines)} of {len(lines)} rows meet their target."
+    intro = (
+        "# Benchmark results\n\n`make bench` writes this page. [Speed](speed.md) has the method."
+    )
+    text = "\n\n".join([intro, f"{machine}. {met}", "\n".join([HEADER, *lines])])
+    (DOCS / "results.md").write_text(text + "\n", "utf-8")
+    speedups = {row.name: result.speedup for row, result in results.items()}
+    figure = Figure((9, 3.4), layout="constrained")
+    figure.suptitle(f"Speed-up over the peer at dim 256. {machine}", fontsize="medium")
+    panels = figure.subplots(1, 3, sharex=True, sharey=True)
+    for axes, shape in zip(panels, ("mixed", "near-equal", "one"), strict=True):
+        for shift, mode, label in ((-0.2, "infer", "inference"), (0.2, "train", "training")):
+            values = [speedups[f"{name} 256 {shape} {mode}"] for name in ENCODERS]
+            bars = axes.barh([i + shift for i in range(len(values))], values, 0.4, label=label)
+            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="small")
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(title=shape, yticks=range(len(ENCODERS)), yticklabels=list(ENCODERS))
+        axes.margins(x=0.15)
+    panels[0].invert_yaxis()
+    panels[-1].legend(loc="lower right")
+    figure.savefig(DOCS / "speed.png", dpi=90)

@@ -1,0 +1,53 @@
+"""The relative Conformer, in each other way that it is called, beside SpeechBrain's."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import harken
+from benchmarks.batches import Batch, draw, runner
+from benchmarks.encoders import ENCODERS
+from benchmarks.harness import Contest, Row
+
+DIM = 192
+
+
+def _exported(encoder: torch.nn.Module) -> Callable[[Batch], Tensor]:
+    import onnxruntime
+
+    with tempfile.TemporaryDirectory() as folder:
+        harken.export(encoder, path := Path(folder) / "encoder.onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Its idle threads would otherwise slow the peer's turn.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        session = onnxruntime.InferenceSession(path, options)
+    return lambda b: session.run(None, {"x": b.x.numpy(), "lengths": b.lengths.numpy()})[0]
+
+
+def _contest(way: str, shape: str, mode: str) -> Contest:
+    ours, peer, theirs = ENCODERS["conformer-relative"][1](DIM, 4)
+    ours = {"frozen": harken.freeze, "int8": harken.quantize}.get(way, lambda model: model)(ours)
+
+    def call(b: Batch) -> Tensor:
+        return ours(harken.pack(b.x, b.lengths)).values if way == "packed" else ours(b.x, b.lengths)
+
+    cast = torch.autocast("cpu", torch.bfloat16) if way == "bfloat16" else lambda run: run
+    chosen = _exported(ours) if way == "exported" else call
+    return Contest(
+        draw(shape, DIM), runner(ours, cast(chosen), mode), runner(peer, cast(theirs), mode)
+    )
+
+
+def rows() -> Iterator[Row]:
+    cases = [("padded", "tenfold", "infer"), ("padded", "tenfold", "train")]
+    for way in ("packed", "bfloat16", "frozen", "int8", "exported"):
+        modes = ("infer", "train") if way in ("packed", "bfloat16") else ("infer",)
+        cases += [(way, shape, mode) for shape in ("mixed", "tiny") for mode in modes]
+    for way, shape, mode in cases:
+        name, target = f"{way} conformer-relative {DIM} {shape} {mode}", 1 if shape == "tiny" else 5
+        yield Row(name, "SpeechBrain", partial(_contest, way, shape, mode), target)

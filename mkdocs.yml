@@ -1,0 +1,25 @@
+site_name: harken
+theme: readthedocs
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_", "!^compute$"]
+            docstring_options: {warnings: false}
+nav:
+  - index.md
+  - Concepts: [concepts.md, layers.md, blocks.md]
+  - Tasks: [ctc.md, seq2seq.md, classification.md, streaming.md, transcription.md, recipes.md]
+  - Training and shipping: [pytorch.md, gpu.md, inference.md, format.md, export.md]
+  - Other libraries: [speechbrain.md, slp.md]
+  - About: [speed.md, results.md, limits.md, architecture.md, api.md]
