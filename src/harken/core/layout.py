@@ -172,10 +172,11 @@ class Layout:
         if is_compiling():
             return build()
         if key not in self._cache:
-            # The same batch may be trained on later, and autograd refuses inference tensors.
-            # Leaving inference mode switches gradients on.
-            with torch.inference_mode(False), torch.no_grad():
-                self._cache[key] = build()
+            if torch.is_inference_mode_enabled():
+                # The same batch may be trained on later, and autograd refuses inference tensors.
+                with torch.inference_mode(False), torch.no_grad():
+                    return self.cached(key, build)
+            self._cache[key] = build()
         return self._cache[key]
 
     def paired(self, key: Hashable, other: Layout, build: Callable[[], T]) -> T:

@@ -72,11 +72,12 @@ class InterleavedAttention(MultiHeadAttention):
     """
 
     def project_together(self, timed: Tensor, plain: Tensor) -> Sequence[Tensor]:
-        bias = 0 if self.value.bias is None else self.value.bias
+        bias = self.value.bias
         queries, keys, values = super().project_together(timed, plain)
-        fused = torch.cat([queries, keys, values - bias], dim=1).to(queries.dtype)
-        queries, keys, values = fused.unflatten(1, (self.num_heads, 3, -1)).unbind(2)
-        return queries.flatten(1), keys.flatten(1), (values.flatten(1) + bias).to(keys.dtype)
+        values = values if bias is None else values - bias.to(values.dtype)
+        fused = torch.cat([queries, keys, values], dim=1).unflatten(1, (self.num_heads, 3, -1))
+        queries, keys, values = fused.movedim(2, 0).flatten(2)
+        return queries, keys, values if bias is None else values + bias.to(values.dtype)
 
 
 def attention(peer: Any, c: Conversion, *, cross: bool) -> Any:

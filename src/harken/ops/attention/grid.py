@@ -25,7 +25,8 @@ def attend_grid(
     """Pad, attend, and return the real rows. ``explicit`` rules out the fused kernels."""
     rows, columns = queries.layout, keys.layout
     q, k, v = (x.layout.pad(x.values).transpose(1, 2) for x in (queries, keys, values))
-    visible, bias = _kept(_visible, rows, columns, task), None
+    hides = not (columns.uniform and task.window.is_full)
+    visible, bias = _kept(_visible, rows, columns, task) if hides else None, None
     if task.mask is not None:
         mask = _crop(task.mask, rows, columns)
         visible = mask if visible is None else visible & mask
