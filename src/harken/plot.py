@@ -17,6 +17,7 @@ __all__ = ["alignment", "attention", "window"]
 def attention(maps: Recording | Mapping[str, Tensor], *, item: int = 0, title: str = "") -> Any:
     """One item's maps without their padding: a row for each layer, and a column for each head."""
     maps = maps.attention if isinstance(maps, Recording) else maps
+    check_instance("maps", maps, Mapping, "recording.attention")
     if not maps:
         raise ValueError("there are no maps. Call the model inside harken.record(model)")
     if item not in range(batch_size := len(next(iter(maps.values())))):

@@ -34,6 +34,19 @@ def test_epochs_differ_and_can_be_repeated():
     assert first != second == list(sampler)
 
 
+def test_no_epoch_repeats_anothers_batches():
+    lengths = np.random.default_rng(0).integers(50, 400, 200).tolist()
+    for seed in range(20):
+        sampler = harken.FrameBudgetSampler(lengths, max_frames=1000, seed=seed)
+        first, *later = ({tuple(batch) for batch in sampler} for _ in range(10))
+        assert max(len(first & epoch) for epoch in later) < 5
+
+
+def test_items_may_be_lists():
+    x, labels = harken.collate([[torch.ones(2, 3), 1], [torch.ones(4, 3), 0]])
+    assert (x.lengths.tolist(), labels.tolist()) == ([2, 4], [1, 0])
+
+
 def test_collation_through_a_loaders_worker():
     items = [
         {"audio": np.ones((3, 2), "float32"), "text": [4, 5], "label": 1, "name": "a"},

@@ -31,12 +31,12 @@ def test_new_vectors_have_unit_variance():
 )
 def test_bad_tokens_are_named(tokens, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        harken.Embedding(vocab_size=5, dim=4)(torch.tensor(tokens))
+        harken.Embedding(vocab_size=5, dim=4).cpu()(torch.tensor(tokens, device="cpu"))
 
 
 @pytest.mark.parametrize("trainable", [None, True])
 def test_pretrained_vectors_are_copied_unscaled_and_frozen_by_default(trainable):
-    vectors = torch.arange(6.0).view(3, 2).numpy()
+    vectors = torch.arange(6.0).view(3, 2).numpy(force=True)
     layer = harken.Embedding(vectors=vectors, trainable=trainable)
     assert layer(torch.tensor([[2, 0]])).tolist() == [[[4, 5], [0, 1]]]
     layer.table.weight.detach().zero_()

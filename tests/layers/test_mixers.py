@@ -116,7 +116,10 @@ def test_hypermixing_equals_the_paper(sizes, heads, tied):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_hypermixing_of_a_long_item_does_not_overflow_float16(autocast):
     layer, x = harken.HyperMixing(dim=16, hidden_dim=128), torch.randn(1, 6000, 16) + 3
-    with torch.no_grad(), torch.autocast("cpu", torch.float16, enabled=autocast):
+    with (
+        torch.no_grad(),
+        torch.autocast(torch.get_default_device().type, torch.float16, enabled=autocast),
+    ):
         y = layer(x) if autocast else copy.deepcopy(layer).half()(x.half())
     assert_close(y.double(), layer.double()(x.double()), atol=0.02, rtol=0)
 

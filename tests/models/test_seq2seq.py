@@ -101,7 +101,7 @@ def test_search_in_low_precision(dtype, autocast):
     expected = [best.score for (best,) in model.generate(x, **options)]
     if not autocast:
         model, x = model.to(dtype), x.to(dtype)
-    with torch.autocast("cpu", dtype, enabled=autocast):
+    with torch.autocast(torch.get_default_device().type, dtype, enabled=autocast):
         scores = [best.score for (best,) in model.generate(x, **options)]
     assert scores == pytest.approx(expected, abs=0.1)
 

@@ -39,3 +39,11 @@ def test_gradcheck(window):
 
     weight = torch.randn(2, 1, 5).double()
     assert torch.autograd.gradcheck(convolve, (x.values.requires_grad_(), weight.requires_grad_()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_few_channels_in_half_precision_without_gradients(dtype):
+    x, weight = harken.pack(torch.randn(2, 24, 16)), torch.randn(16, 1, 31) / 5
+    expected = ops.convolve(x, weight, past=15).values
+    actual = ops.convolve(x.to(dtype), weight.to(dtype), past=15).values
+    assert_close(actual.float(), expected, atol=0.05, rtol=0.05)

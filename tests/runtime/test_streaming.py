@@ -145,6 +145,11 @@ class Careless(harken.SequenceModule):
         return x.with_values(x.padded().flip(1).flatten(0, 1))
 
 
+class Forgetful(harken.FeedForward):
+    def compute(self, x, context):
+        return x.with_values(x.values.cumsum(0))
+
+
 class Undeclared(harken.ResizingModule):
     input_dim = 8
 
@@ -164,12 +169,21 @@ class Undeclared(harken.ResizingModule):
         (harken.Stack([harken.FeedForward(dim=8), Careless()]), None, r"blocks\.1: padded"),
         (harken.Classifier(encoder=mixed(None), num_classes=2, dim=8), None, "encoder inside"),
         (harken.LogMel(center=True), None, "center=True"),
+        (Forgetful(dim=8), None, "where the input is cut"),
         (Undeclared(), None, "Set stride"),
     ],
 )
 def test_what_cannot_stream_is_refused_by_name_at_once(module, window, message):
     with pytest.raises(harken.Unsupported, match=message):
         harken.stream(module, window=window)
+
+
+def test_a_restored_stream_flushes_what_was_held_back():
+    module, x = randomized(recogniser(None)), torch.randn(1, 6, 8)
+    first, second = (harken.stream(module, window=CHUNKED) for _ in range(2))
+    first.push(x)
+    second.states = first.states
+    assert_close(second.flush(), module(x, window=CHUNKED)[0], atol=1e-5, rtol=1e-5)
 
 
 def test_bad_input_loses_nothing():

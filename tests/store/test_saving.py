@@ -71,6 +71,16 @@ def test_changed_converted_and_quantized_models_come_back(make, finish, tmp_path
     assert_close(reloaded(model, tmp_path)(x, [9, 4]), model(x, [9, 4]))
 
 
+def test_compiled_blocks_and_plain_attributes(tmp_path):
+    model = harken.TransformerEncoder(**SIZES)
+    model.labels, model.blocks[0] = ["a", "b"], torch.compile(model.blocks[0], backend="eager")
+    harken.save(model, tmp_path)
+    again = harken.load(tmp_path)
+    assert again.labels == ["a", "b"]
+    harken.load(tmp_path, into=randomized(model))
+    assert_close(list(again.parameters()), list(model.parameters()))
+
+
 def test_a_users_model_is_filled_and_a_misfit_is_left_alone(tmp_path):
     saved, empty = randomized(test_promises.Translator()), test_promises.Translator()
     harken.save(saved, tmp_path)

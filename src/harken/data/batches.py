@@ -71,15 +71,16 @@ class FrameBudgetSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         epoch, count = self.epoch, self._steps * self.world_size
         self.epoch += 1
-        batches = self._fill(epoch)
-        batches = _split(batches if len(batches) <= count else self._first, count)
+        # The first epoch's order is known to fit, and stands in if a hundred others do not.
+        tries = (self._fill(epoch + (attempt << 20)) for attempt in range(100))
+        batches = _split(next((b for b in tries if len(b) <= count), self._first), count)
         order = self._order(count, epoch)
         yield from (batches[index % len(batches)] for index in order[self.rank :: self.world_size])
 
     def _order(self, count: int, epoch: int) -> list[int]:
         if not self.shuffle:
             return list(range(count))
-        generator = torch.Generator().manual_seed(self.seed * 1_000_003 + epoch)
+        generator = torch.Generator().manual_seed(self.seed * 1_000_000_007 + epoch)
         return torch.randperm(count, generator=generator, device="cpu").tolist()
 
     def _fill(self, epoch: int) -> list[list[int]]:
@@ -122,7 +123,13 @@ def collate(items: Sequence[Any]) -> Any:
     if isinstance(first := given[0], Mapping):
         names = dict.fromkeys(name for item in given for name in item)
         return {name: collate([(item or {}).get(name) for item in items]) for name in names}
-    if isinstance(first, tuple):
+    if isinstance(first, tuple) or (
+        isinstance(first, list) and any(hasattr(x, "shape") for x in first)
+    ):
+        if len(given) < len(items):
+            raise ValueError(
+                "an item is None. Give it its fields, with None for a missing sequence"
+            )
         fields = [collate(column) for column in zip(*items, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if not all(map(_is_numeric, given)):

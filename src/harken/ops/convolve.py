@@ -108,7 +108,9 @@ def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gro
         return linear(values.unfold(0, weight.shape[2], stride).flatten(1), weight.flatten(1), bias)
     if flat:
         # With time across the image oneDNN is faster, but its weight gradient is many times slower.
-        axis = 1 if needs_gradient(weight) else 0
+        # In bfloat16 with few channels it never returns.
+        full = values.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        axis = 0 if full and not needs_gradient(weight) else 1
         values, weight = values.unsqueeze(axis), weight.unsqueeze(2 + axis)
     padding = 0 if flat else (0, weight.shape[3] // 2)
     image = F.conv2d(values[None].permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups)

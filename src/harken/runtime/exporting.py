@@ -78,7 +78,7 @@ def _check(module: Any, example: Tensor | None) -> Tensor:
         raise Unsupported("a frozen or quantized model does not export. Export the original")
     if any(weight.dtype != torch.float32 or not weight.is_cpu for weight in module.parameters()):
         raise ValueError("module must be in float32 on the CPU. Pass module.float().cpu()")
-    item = example_input(module) if example is None else example
+    item = example_input(module) if example is None else torch.as_tensor(example)
     if item is None:
         raise ValueError("module does not say what it takes. Pass one item as example=")
     return item

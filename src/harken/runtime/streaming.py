@@ -3,7 +3,7 @@
 import math
 import traceback
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,8 @@ class Stream:
     @states.setter
     def states(self, states: list[State | None] | None) -> None:
         self._states = states
+        held = [state["pending"] for state in states or () if state and "pending" in state]
+        self._last = held[0].new_empty(len(states or ()), 0, *held[0].shape[1:]) if held else None
 
     def push(self, x: Tensor | Packed) -> Any:
         """Take ``[batch, time, ...]`` or `Packed` frames, and return those that are now final."""
@@ -104,7 +106,7 @@ class Stream:
     def _step(
         self, x: Packed, states: Sequence[State | None] | None, final: bool | Sequence[bool]
     ) -> tuple[Packed, list[State | None]]:
-        ends = [final] * len(x) if isinstance(final, bool) else list(final)
+        ends = list(final) if isinstance(final, Iterable) else [final] * len(x)
         old = self._check_states([None] * len(x) if states is None else states, len(x), len(ends))
         new, ready = [], {}
         for item, (state, frames, end) in enumerate(zip(old, x.unbind(), ends, strict=True)):
@@ -154,33 +156,49 @@ class Stream:
         return [state or {"signature": torch.tensor(self._signature)} for state in states]
 
     def _probe(self, module: Any, window: Window | None) -> None:
-        """Try a chunk of zeros on each outermost part that says what it takes."""
+        """Try two chunks on each outermost part that says what it takes."""
         if isinstance(module, Module):
             window = window or module.window
             alone = isinstance(module, CrossModule) and module.attends_to_itself
             if not (alone or isinstance(module, SequenceModule | ResizingModule)):
                 reason = "it does not map frames to frames. Stream the encoder inside it"
                 raise Unsupported(f"cannot stream {self._describe(module)}: {reason}")
-            if (x := module.example_input(2 * total_stride(module))) is not None:
+            windows = [window] if window else _windows(module)
+            size = total_stride(module) * math.lcm(*(w.chunk for w in windows))
+            if (x := module.example_input(2 * size)) is not None:
                 return self._try(module, x, window)
         for child in module.children():
             self._probe(child, window)
         return None
 
-    def _try(self, module: Module, frames: Tensor, window: Window | None) -> None:
+    def _try(self, module: Module, x: Tensor, window: Window | None) -> None:
+        def run(frames: Tensor, state: State) -> tuple[Tensor, State]:
+            history = History(self.names, [state], {})
+            context = Context(history=history, recordings=())
+            y = module(history.admit(pack([frames])), window=window, context=context)
+            return y.values.float(), history.states[0]
+
         like = next(filter(Tensor.is_floating_point, self.module.parameters()), torch.empty(0))
-        history = History(self.names, [{}], {})
-        x = history.admit(pack([frames.to(like if frames.is_floating_point() else like.device)]))
+        if x.is_floating_point():
+            x = torch.arange(x.numel()).square().sin().view_as(x).to(like.dtype)
+        x = x.to(like.device)
         try:
-            y = module(x, window=window, context=Context(history=history, recordings=()))
+            (whole, _), (_, state) = run(x, {}), run(x[: len(x) // 2], {})
+            second, _ = run(x[len(x) // 2 :], state)
         except Unsupported as error:
             callers = [f.f_locals.get("self") for f, _ in traceback.walk_tb(error.__traceback__)]
             culprit = [c for c in callers if isinstance(c, nn.Module) and c in self.names][-1]
             raise Unsupported(f"cannot stream {self._describe(culprit)}: {error}") from None
-        if len(y.values) != 2:
+        if len(whole) * total_stride(module) != len(x):
             raise Unsupported(
                 f"cannot stream {self._describe(module)}: it changes lengths in a way that it does "
                 "not declare. Set stride, the input frames per output frame, on the part that does"
+            )
+        # Loose, since int8 and half precision round differently when the frames are cut.
+        if (whole[len(second) :] - second).norm() > 0.1 * second.norm() + 1e-3:
+            raise Unsupported(
+                f"cannot stream {self._describe(module)}: its output depends on where the input is "
+                "cut. Read earlier frames from context.with_history, and times from layout.times"
             )
 
     def _describe(self, module: nn.Module) -> str:

@@ -53,7 +53,7 @@ def describe(model: nn.Module) -> Json:
                 raise Unsupported(f"its {type(live).__name__} holds a function")
             description["settings"][path] = {k: _encode(v) for k, v in changed.items()}
         for name in built._modules | live._modules:
-            first, second = built._modules.get(name), live._modules.get(name)
+            first, second = built._modules.get(name), unwrapped(live._modules.get(name))
             place = f"{path}.{name}".lstrip(".")
             if _origin(first) != _origin(second):
                 description["replaced"][place] = _encode(second)
@@ -63,6 +63,18 @@ def describe(model: nn.Module) -> Json:
 
     compare("", rebuilt(model), model)
     return description
+
+
+def unwrapped(model: Any) -> Any:
+    """The model within DDP or ``torch.compile``."""
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        (model,) = model.children()
+    return model
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the wrappers of compiled parts."""
+    return name.replace("_orig_mod.", "")
 
 
 def build(description: Json, tokenizer: Callable[[], Any]) -> nn.Module:
@@ -121,16 +133,16 @@ def _origin(module: nn.Module | None) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(k, str) and _is_plain(v) for k, v in value.items())
     if isinstance(value, list | tuple | set):
         return all(map(_is_plain, value))
     return isinstance(value, Real | str | Window | None)
 
 
 def _settings(module: nn.Module) -> Json:
-    public = {k: v for k, v in vars(module).items() if k[0] != "_" and k != "training"}
-    return {
-        k: v for k, v in public.items() if isinstance(v, Real | str | Window | None) or callable(v)
-    }
+    public = (k for k in vars(module) if k[0] != "_" and k not in ("training", "arguments"))
+    return {k: v for k in public if _is_plain(v := vars(module)[k]) or callable(v)}
 
 
 def _shapes(module: nn.Module) -> Json:
@@ -152,6 +164,7 @@ def _encode(value: Any) -> Any:
         return {"mapping": {key: _encode(item) for key, item in value.items()}}
     if type(value).__module__ == "tokenizers":
         return {"tokenizer": True}
+    value = unwrapped(value)
     name = _name(type(value))
     if type(value) in _CONTAINERS:
         return {"class": name, "parts": {k: _encode(v) for k, v in value._modules.items()}}

@@ -13,8 +13,8 @@ from harken.core.errors import Unsupported
 from harken.core.extras import require
 from harken.interop.checkpoints import check_family, load_checkpoint
 from harken.interop.checkpoints.folder import Settings, read_json, read_tokenizer, read_weights
-from harken.store.description import build
-from harken.store.saving import FORMAT, INDEX, STORED, unwrapped
+from harken.store.description import build, plain_name, unwrapped
+from harken.store.saving import FORMAT, INDEX, STORED
 
 
 def load(
@@ -88,14 +88,13 @@ def _filled(model: nn.Module, index: Settings, weights: dict[str, Any], name: st
 def _matched(model: nn.Module, index: Settings, weights: dict[str, Any], name: str) -> Any:
     """Compare first, since PyTorch would copy the weights that fit before it refuses the rest."""
     weights |= {key: weights[first] for key, first in index["shared"].items() if first in weights}
-    shapes = [
-        {k: list(x.shape) for k, x in state.items()} for state in (weights, model.state_dict())
-    ]
+    state = model.state_dict()
+    shapes = [{plain_name(k): list(x.shape) for k, x in side.items()} for side in (weights, state)]
     for key in shapes[0] | shapes[1]:
         stored, needed = (side.get(key, "missing") for side in shapes)
         if stored != needed:
             raise ValueError(f"{key} is {stored} in {name}, but {needed} in the model")
-    return weights
+    return {key: weights[plain_name(key)] for key in state}
 
 
 def _download(name: str | os.PathLike[str]) -> Path:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
-from harken.store.description import describe
+from harken.store.description import describe, plain_name, unwrapped
 
 FORMAT, INDEX = 1, "harken.json"
 STORED = re.compile(r"(weights-[0-9a-f]{12}\.safetensors|tokenizer-[0-9a-f]{12}\.json)")
@@ -28,7 +28,9 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     check_instance("model", model, nn.Module, "an encoder, or what harken.load returns")
     model, folder = unwrapped(model), Path(folder)
     weights, shared = _weights(model)
-    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    frozen = [
+        plain_name(name) for name, weight in model.named_parameters() if not weight.requires_grad
+    ]
     index: dict[str, Any] = {"format": FORMAT, "shared": shared, "frozen": frozen}
     try:
         index["model"] = describe(model)
@@ -59,17 +61,15 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def unwrapped(model: Any) -> nn.Module:
-    """The model within DDP or ``torch.compile``."""
-    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        (model,) = model.children()
-    return model
-
-
 def _weights(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Each tensor once, and for its other names the first one."""
     weights, shared, firsts, storages = {}, {}, dict[int, str](), set()
     for name, tensor in model.state_dict(keep_vars=True).items():
+        name = plain_name(name)
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"safetensors holds only tensors, but {name} is {type(tensor).__name__}"
+            )
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
             raise ValueError(
                 f"{name} is sharded or has no data. Gather the weights with PyTorch's "

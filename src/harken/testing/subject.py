@@ -33,7 +33,7 @@ class Subject:
         generator = torch.Generator().manual_seed(0)
         with torch.no_grad():
             for weight in filter(Tensor.is_floating_point, module.parameters()):
-                noise = torch.randn(weight.shape, generator=generator)
+                noise = torch.randn(weight.shape, generator=generator, device="cpu")
                 weight.add_(noise.to(weight), alpha=0.2 / max(weight.shape[1:].numel(), 4) ** 0.5)
         return module.to(dtype)
 
