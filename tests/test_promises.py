@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import harken as h
+from harken.speech.positions import StoredRotaryPositions
 from harken.testing.promises import CHECKS
 
 SIZES = {"dim": 8, "num_layers": 1, "num_heads": 2}
@@ -127,6 +128,23 @@ CASES = [
         tokens,
     ),
     Case(h.LogMel(sample_rate=400, num_mels=4, floor=0.01, preemphasis=0.9), torch.randn),
+    Case(h.UtteranceNorm(unbiased=True), skipped=WHOLE),
+    Case(h.StridedConvolution(dim=8, output_dim=4, kernel_size=3, stride=2), skipped=WHOLE),
+    Case(
+        h.StridedConvolution(dim=8, output_dim=4, kernel_size=4, stride=2, padded=False),
+        skipped=WHOLE,
+    ),
+    Case(attention(positions=StoredRotaryPositions(frequencies=[1.0, 0.1]))),
+    Case(
+        h.CTCRecognizer(
+            frontend=h.LogMel(sample_rate=400, num_mels=8, floor=0.01),
+            encoder=h.ConformerEncoder(**SIZES),
+            vocab_size=5,
+            tokenizer=None,
+            sample_rate=400,
+        ),
+        torch.randn,
+    ),
     Case(h.SpecAugment(band_width=2)),
     Case(Fusion(), with_memory, WHOLE),
     Case(h.TransformerEncoder(**SIZES).blocks[0]),

@@ -88,7 +88,7 @@ class _Halve(ResizingModule):
 
 
 class StridedConvolution(ResizingModule):
-    """Convolve over time, and keep every ``stride``-th result. It does not stream.
+    """Convolve over time, and keep every ``stride``-th result. It takes no window.
 
     With ``padded``, the taps are centred and read zeros beyond the item. Without, only results
     whose taps lie within it are kept. With ``dim=1`` it takes samples, ``[batch, time]``, too.
@@ -116,7 +116,7 @@ class StridedConvolution(ResizingModule):
         self.weight, self.bias = layer.weight, layer.bias
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        context.require_offline("StridedConvolution")
+        context.require_whole_items("StridedConvolution")
         x = x.with_values(x.values[:, None]) if x.values.dim() == 1 else x
         past = self.weight.shape[2] // 2 if self.padded else 0
         return ops.convolve(

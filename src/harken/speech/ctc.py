@@ -13,6 +13,7 @@ from harken.core.parts import apply, total_stride
 from harken.models.ctc import CTCModel
 from harken.speech.recognizer import Job, Limits, Recognizer
 from harken.speech.segments import Segment
+from harken.speech.timing import fitted
 from harken.speech.transcripts import Word, words_from
 
 _SEGMENT_SECONDS, _CONTEXT_SECONDS, _BATCH_FRAMES = 30, 2, 1500
@@ -76,4 +77,8 @@ class CTCRecognizer(CTCModel, Recognizer):
             if token != self.blank:
                 tokens.append((token, start / rate, time / rate))
         words = words_from(self.tokenizer, tokens)
-        return [w for w in words if segment.start <= (w.start + w.end) / 2 * rate < segment.stop]
+        return [
+            timed
+            for word, timed in zip(words, fitted(words, segment, rate), strict=True)
+            if segment.start <= (word.start + word.end) / 2 * rate < segment.stop
+        ]

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -91,7 +92,7 @@ class Recognizer(nn.Module):
 
     def transcribe_each(
         self,
-        recordings: Iterable[Audio],
+        recordings: Audio | Iterable[Audio],
         *,
         language: str | None = None,
         beams: int = 1,
@@ -120,7 +121,7 @@ class Recognizer(nn.Module):
                 progress(sum(segment.stop - segment.start for _, segment in batch) / rate)
             batch.clear()
 
-        for audio in recordings:
+        for audio in _each(recordings):
             jobs.append(job := Job(language))
             for segment in _segments_of(audio, job, rate, limits):
                 sizes = [len(segment.samples), *(len(other.samples) for _, other in batch)]
@@ -165,21 +166,26 @@ def _is_pipe(path: Any) -> bool:
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
-def _as_list(recordings: Any, sample_rate: int | None) -> list[Any]:
-    def is_samples(audio: Any) -> bool:
-        return hasattr(audio, "shape")
+def _is_samples(audio: Any) -> bool:
+    return hasattr(audio, "shape")
 
+
+def _each(recordings: Any) -> Iterable[Any]:
     one = (
         isinstance(recordings, str | bytes | os.PathLike)
         or hasattr(recordings, "read")
-        or is_samples(recordings)
+        or _is_samples(recordings)
         or (
             isinstance(recordings, tuple)
             and len(recordings) == 2
-            and isinstance(recordings[1], int)
+            and isinstance(recordings[1], Real)
         )
     )
-    inputs = [recordings] if one else list(recordings)
-    if sample_rate is None and any(map(is_samples, inputs)):
+    return [recordings] if one else recordings
+
+
+def _as_list(recordings: Any, sample_rate: int | None) -> list[Any]:
+    inputs = list(_each(recordings))
+    if sample_rate is None and any(map(_is_samples, inputs)):
         raise TypeError("samples need their rate: pass sample_rate=, or (samples, rate)")
-    return [(audio, sample_rate) if is_samples(audio) else audio for audio in inputs]
+    return [(audio, sample_rate) if _is_samples(audio) else audio for audio in inputs]

@@ -20,11 +20,14 @@ from harken.speech.alignment import align
 from harken.speech.features import LogMel
 from harken.speech.recognizer import Job, Limits, Recognizer
 from harken.speech.segments import Segment, quietest
+from harken.speech.timing import fitted
 from harken.speech.transcripts import Word, words_from
 
 _RATE, _HOP = 16_000, 160
 # Numbers in a batch's cached keys and values.
 _BATCH_CACHE = 80_000_000
+# Probabilities of no speech, above which it is doubtful and unlikely.
+_NO_SPEECH, _SURELY_NO_SPEECH = 0.6, 0.75
 
 
 class WhisperFeatures(ResizingModule):
@@ -131,13 +134,13 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
 
         first = feed([self.settings["decoder_start_token_id"]] * len(batch))[:, 0].float()
         # The token for no speech comes just before the one for no timestamps.
-        silent = (first.softmax(1)[:, self.settings["no_timestamps_token_id"] - 1] > 0.6).tolist()
+        no_speech = first.softmax(1)[:, self.settings["no_timestamps_token_id"] - 1].tolist()
         names = list(self.languages) or ["en"]
         likeliest = first[:, list(self.languages.values()) or [0]].argmax(1).tolist()
         spoken = []
-        for (job, _), index, quiet in zip(batch, likeliest, silent, strict=True):
+        for (job, _), index, chance in zip(batch, likeliest, no_speech, strict=True):
             spoken.append(job.language or names[index])
-            job.language = job.language if quiet else spoken[-1]
+            job.language = job.language if chance > _NO_SPEECH else spoken[-1]
         _, *rest, (last, *_) = zip(*map(self.prompt, spoken), strict=True)
         for tokens in rest:
             feed(tokens)
@@ -146,8 +149,8 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         limits = [min(most, 16 + 30 * len(segment.samples) // _RATE) for _, segment in batch]
         found = Search(bos=last, eos=self.eos, beams=beams).run(decoding, limits)
         return [
-            None if quiet and best.score < -1 else best
-            for (best,), quiet in zip(found, silent, strict=True)
+            None if is_invented(best, chance) else best
+            for (best,), chance in zip(found, no_speech, strict=True)
         ]
 
     def _words(self, tokens: list[int], memory: Tensor, job: Job, segment: Segment) -> list[Word]:
@@ -166,7 +169,9 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         maps = [recording.attention[str(layer)][0, head] for layer, head in heads]
         starts = align(torch.stack(maps)[:, :, :frames].float().cpu(), len(prompt) - 1)
         times = [(segment.offset + 2 * _HOP * frame) / _RATE for frame in starts]
-        return words_from(self.tokenizer, zip(tokens, times, times[1:], strict=False))
+        words = words_from(self.tokenizer, zip(tokens, times, times[1:], strict=False))
+        spoken = any(character.isalnum() for word in words for character in word.text)
+        return fitted(words, segment, _RATE) if spoken else []
 
 
 class _Suppressing(Decoding):
@@ -188,6 +193,13 @@ class _Suppressing(Decoding):
             logits.index_fill_(2, self._now, -math.inf)[..., self._eos + 1 :] = -math.inf
             self._now = self._later
         return logits
+
+
+def is_invented(best: Hypothesis, no_speech: float) -> bool:
+    """Given noise, Whisper falters, loops, or says a stock phrase with confidence."""
+    if no_speech > _SURELY_NO_SPEECH and len(best.tokens) <= 8:
+        return True
+    return no_speech > _NO_SPEECH and (best.score < -1 or best.truncated)
 
 
 def _halves(segment: Segment) -> tuple[Segment, Segment]:

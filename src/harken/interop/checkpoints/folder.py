@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,6 +93,11 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         return read_tokenizer(self.folder / "tokenizer.json", self.name)
 
+    def weight(self, name: str) -> Tensor:
+        if name not in self._weights:
+            raise ValueError(f"{self.name} lacks the weight {name}")
+        return self._weights[name]
+
     def fill(
         self,
         model: M,
@@ -107,16 +113,13 @@ class Checkpoint:
             folds: What to do to some stored tensors, by our names.
             unused: A pattern of the stored names that the model does without.
         """
-        stored, state = self._weights(), {}
-        left = {name for name in stored if not re.search(unused, name)}
+        state, left = {}, {name for name in self._weights if not re.search(unused, name)}
         for ours, empty in model.state_dict().items():
             theirs = ours
             for pattern, replacement in names.items():
                 theirs = re.sub(pattern, replacement, theirs)
-            if theirs not in stored:
-                raise ValueError(f"{self.name} lacks the weight {theirs}")
             left.discard(theirs)
-            tensor = stored[theirs]
+            tensor = self.weight(theirs)
             # Pointwise convolutions are projections here.
             if tensor.squeeze().shape != empty.squeeze().shape:
                 raise ValueError(
@@ -130,6 +133,7 @@ class Checkpoint:
         model.load_state_dict(state, assign=True)
         return model
 
+    @cached_property
     def _weights(self) -> dict[str, Tensor]:
         files = {"model.safetensors"}
         if (self.folder / "model.safetensors.index.json").is_file():

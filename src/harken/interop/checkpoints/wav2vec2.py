@@ -10,9 +10,9 @@ from harken.interop.checkpoints.conformer import conformer
 from harken.interop.checkpoints.folder import Checkpoint
 from harken.layers.basic import Dropout, Linear, make_activation
 from harken.layers.norms import UtteranceNorm
-from harken.layers.positions import FrameRotaryPositions
 from harken.layers.subsampling import StridedConvolution
 from harken.speech.ctc import CTCRecognizer
+from harken.speech.positions import StoredRotaryPositions
 
 _NAMES = {
     r"^frontend\.1\.(\d+)\.0": r"feature_extractor.conv_layers.\1.conv",
@@ -41,7 +41,8 @@ _NAMES = {
     r"convolution\.depthwise": "conv_module.depthwise_conv",
     r"convolution\.norm": "conv_module.batch_norm",
 }
-# The original never reads the first, derives the second, and masks frames with the third.
+_FREQUENCIES = "wav2vec2_conformer.encoder.embed_positions.inv_freq"
+# The original never reads the first, and masks frames with the third. The second is an argument.
 _UNUSED = "pos_conv_embed|inv_freq|masked_spec_embed"
 
 
@@ -53,8 +54,7 @@ def load(checkpoint: Checkpoint) -> nn.Module:
     def positions() -> Any:
         if config["position_embeddings_type"] != "rotary":
             return config["position_embeddings_type"]
-        width = dim // config["num_attention_heads"]
-        return FrameRotaryPositions(head_dim=width, base=config["rotary_embedding_base"])
+        return StoredRotaryPositions(frequencies=checkpoint.weight(_FREQUENCIES).tolist())
 
     def stage(before: int, after: int, kernel_size: int, stride: int) -> nn.Module:
         sizes = {"dim": before, "output_dim": after, "kernel_size": kernel_size, "stride": stride}

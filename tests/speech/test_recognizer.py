@@ -1,0 +1,146 @@
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+
+import harken
+from harken.speech.segments import is_silent, segments
+from harken.speech.whisper import is_invented
+from tests.speech.sounds import RATE, WORDS, listener, silence, speak
+
+
+def noise(seconds, slope=0.0):
+    """White with a slope of 0, pink with 0.5, and a rumble with 1."""
+    spectrum = torch.fft.rfft(torch.randn(round(seconds * RATE)))
+    hertz = (torch.arange(len(spectrum)) / seconds).clamp(min=20)
+    samples = torch.fft.irfft(spectrum / hertz**slope)
+    return 0.01 * samples / samples.std()
+
+
+def story(count):
+    return " ".join(random.Random(count).choices(WORDS, k=count))
+
+
+def test_the_shortest_clips_leave_the_batch_whole():
+    clips = [speak("two")[3_200:][:length] for length in (0, 1, 399, 1_920)]
+    results = listener().transcribe([*clips, speak("one five")], sample_rate=RATE)
+    assert [result.text for result in results] == ["", "", "", "two", "one five"]
+    assert [round(result.duration * RATE) for result in results[:4]] == [0, 1, 399, 1_920]
+
+
+SILENCES = {
+    "zeros": lambda: silence(70),
+    "offset": lambda: silence(3) + 0.2,
+    "hum": lambda: 0.1 * (torch.arange(3 * RATE) * 2 * torch.pi * 50 / RATE).sin(),
+    "hiss": lambda: noise(30),
+    "brief hiss": lambda: noise(1),
+    "hiss after zeros": lambda: torch.cat([silence(2), noise(4)]),
+    "pink noise": lambda: noise(30, 0.5),
+    "rumble": lambda: noise(30, 1),
+}
+
+
+@pytest.mark.parametrize("kind", SILENCES)
+def test_silence_gives_no_text_even_from_a_model_that_invents(kind):
+    model = listener()
+    model.head.bias.data[1] = 9
+    assert model.transcribe((SILENCES[kind](), RATE))[0].words == ()
+
+
+def test_a_held_vowel_is_not_silence():
+    assert not is_silent(0.1 * (torch.arange(0.7 * RATE) / 5).sin(), RATE)
+
+
+def test_a_faint_word_or_one_in_long_noise_is_not_silence():
+    assert not is_silent(speak("one") / 1000, RATE)
+    for slope in (0, 1):
+        samples = noise(30, slope)
+        samples[RATE : RATE + 11_200] += speak("two") / 40
+        assert not is_silent(samples, RATE)
+
+
+@pytest.mark.parametrize(
+    ("count", "score", "truncated", "no_speech", "expected"),
+    [
+        (3, -0.5, False, 0.83, True),
+        (99, -0.1, True, 0.65, True),
+        (20, -1.5, False, 0.65, True),
+        (20, -0.5, False, 0.9, False),
+        (2, -0.9, False, 0.65, False),
+        (2, -1.5, False, 0.1, False),
+    ],
+)
+def test_whisper_is_doubted_only_where_it_doubts_the_speech(
+    count, score, truncated, no_speech, expected
+):
+    assert is_invented(harken.Hypothesis([1] * count, score, truncated), no_speech) == expected
+
+
+@pytest.mark.parametrize("pause", [0.045, 0.2, 1.3])
+def test_a_long_recording_has_every_word_once_and_on_time(pause):
+    text = story(round(150 / (0.3 + pause)))
+    (result,) = listener().transcribe((speak(text, pause=pause), RATE))
+    assert result.text == text
+    starts = [pause + index * (0.3 + pause) for index in range(len(result.words))]
+    assert [word.start for word in result.words] == pytest.approx(starts, abs=0.03)
+    assert [word.end - 0.3 for word in result.words] == pytest.approx(starts, abs=0.03)
+
+
+def test_an_hour_is_cut_as_it_is_read():
+    read, stops = 0, [0]
+
+    def blocks():
+        nonlocal read
+        for _ in range(3600):
+            read += 1000
+            yield torch.randn(1000)
+
+    for part in segments(blocks(), sample_rate=1000, longest=30_000, context=2000, step=80):
+        assert part.start == stops[-1]
+        assert len(part.samples) <= 34_000
+        assert read - part.offset <= 35_000
+        stops.append(part.stop)
+    assert stops[-1] == 3_600_000
+
+
+def test_cuts_fall_in_pauses():
+    samples = torch.cat([torch.cat([noise(6.6), silence(0.4)]) for _ in range(15)])
+    options = {"sample_rate": RATE, "longest": 30 * RATE, "context": 0, "step": 320}
+    parts = list(segments(samples.split(RATE), **options))
+    assert len(parts) > 3
+    assert all(a.stop == b.start and a.stop / RATE % 7 > 6.6 for a, b in pairwise(parts))
+
+
+@pytest.mark.parametrize("batch_seconds", [None, 0.1, 8])
+def test_results_keep_the_order_and_batches_the_budget(batch_seconds):
+    texts, model, sizes = [story(count) for count in (9, 0, 1, 90, 3, 0, 5)], listener(), []
+    model.encoder.register_forward_pre_hook(lambda _, args: sizes.append(args[0].lengths))
+    results = model.transcribe(map(speak, texts), sample_rate=RATE, batch_seconds=batch_seconds)
+    assert [result.text for result in results] == texts
+    assert all(len(n) == 1 or n.sum() <= 50 * (batch_seconds or 30) for n in sizes)
+
+
+def test_an_error_takes_its_files_place_or_comes_before_any_work(tmp_path):
+    model, inputs = listener(), [(speak("one"), RATE), tmp_path / "a.wav", (speak("two"), RATE)]
+    first, error, last = model.transcribe_each(inputs)
+    assert (first.text, type(error), last.text) == ("one", harken.AudioError, "two")
+    model.encoder.register_forward_pre_hook(lambda *_: pytest.fail("it began"))
+    with pytest.raises(harken.AudioError, match=r"a\.wav"):
+        model.transcribe(inputs, batch_seconds=0.1)
+
+
+def test_one_name_is_one_recording(tmp_path):
+    assert len(list(listener().transcribe_each(str(tmp_path / "a.wav")))) == 1
+
+
+def test_a_model_in_training_stays_so():
+    model = listener().train()
+    assert model.transcribe((speak("one"), RATE))[0].text == "one"
+    assert all(part.training for part in model.modules())
+
+
+@pytest.mark.parametrize("options", [{"language": "en"}, {"beams": 2}, {"batch_seconds": 0}])
+def test_options_that_do_not_apply_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        listener().transcribe([], **options)

@@ -1,0 +1,64 @@
+import re
+from itertools import pairwise
+
+import pytest
+import srt
+import tokenizers
+import webvtt
+
+from harken import Transcript, Word
+from harken.speech.transcripts import words_from
+
+
+def read_srt(transcript):
+    cues = srt.parse(transcript.srt())
+    return [(c.start.total_seconds(), c.end.total_seconds(), c.content) for c in cues]
+
+
+def read_vtt(transcript):
+    def seconds(stamp):
+        return sum(float(part) * 60**n for n, part in enumerate(reversed(stamp.split(":"))))
+
+    cues = webvtt.from_string(transcript.vtt())
+    return [(seconds(c.start), seconds(c.end), c.text) for c in cues]
+
+
+@pytest.mark.parametrize("read", [read_srt, read_vtt])
+def test_subtitles_read_back(read):
+    starts = [3590 + 0.4 * n + 5 * (n >= 33) for n in range(60)]
+    words = tuple(Word(f"word{n}", start, start + 0.3) for n, start in enumerate(starts))
+    cues = read(transcript := Transcript(words, 3700))
+    assert " ".join(text for _, _, text in cues) == transcript.text
+    assert all(before[1] <= after[0] for before, after in pairwise(cues))
+    for start, end, text in cues:
+        first, last = (words[int(text.split()[n].removeprefix("word"))] for n in (0, -1))
+        assert (start, end) == pytest.approx((first.start, last.end), abs=1e-3)
+        assert len(text) <= 42
+        assert end - start < 3
+
+
+@pytest.mark.parametrize("read", [read_srt, read_vtt])
+def test_no_words_give_no_cues_and_no_cue_is_instant(read):
+    assert read(Transcript((), 1.0)) == []
+    assert read(Transcript((Word("a", 1, 1),), 1.0)) == [(1, 1.001, "a")]
+
+
+@pytest.mark.parametrize("text", ["<i>a</i>", "R&D &amp;", "a --> b", r"{\an8}a\Nb", "a\n\n2"])
+def test_markup_stays_text(text):
+    transcript, plain = Transcript((Word(text, 0, 1),), 1.0), " ".join(text.split())
+    assert read_vtt(transcript) == [(0, 1, plain)]
+    ((_, _, content),) = read_srt(transcript)
+    assert content.replace("\N{WORD JOINER}", "") == plain
+    assert not re.search(r"<[/\w]|&\w|-->|\{\\|\\N", content)
+
+
+def test_characters_of_several_tokens_and_scripts_without_spaces():
+    bytewise = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {byte: index for index, byte in enumerate(sorted(bytewise.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = bytewise(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokens = [(token, n, n + 1) for n, token in enumerate(tokenizer.encode("où, a你好。").ids)]
+    words = words_from(tokenizer, tokens)
+    assert words == [Word("où,", 0, 3), Word("a", 5, 6), Word("你", 6, 9), Word("好。", 9, 12)]
+    assert Transcript(tuple(words), 15).text == "où, a你好。"
