@@ -25,7 +25,7 @@ from benchmarks.harness import machine
 Transcribe = Callable[[list[Path]], list[str]]
 
 # Contenders take turns on groups of this many files, so that all meet the same machine.
-GROUP = 20
+GROUP = 30
 
 
 def ours(name: str, prepare: Callable[[Any], Any]) -> Transcribe:

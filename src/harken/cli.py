@@ -11,12 +11,14 @@ from typing import Annotated, Any
 import torch
 
 from harken.core.extras import require
-from harken.runtime.freezing import quantize
+from harken.runtime.freezing import freeze, quantize
 from harken.speech.audio import AudioError
 from harken.speech.transcripts import Transcript
 from harken.store import load
 
 DEFAULT_MODEL = "nvidia/parakeet-ctc-0.6b"
+# Freezing holds the weights twice for a moment, and gains less the larger they are.
+_MAX_FROZEN_BYTES = 1 << 29
 
 
 class Format(StrEnum):
@@ -60,7 +62,10 @@ def command() -> Any:
         recognizer = load(model, device=_device(device))
         if not hasattr(recognizer, "transcribe"):
             raise ValueError(f"{model} is a {type(recognizer).__name__}, which does not transcribe")
-        recognizer = quantize(recognizer) if int8 else recognizer
+        if int8:
+            recognizer = quantize(recognizer)
+        elif sum(weight.nbytes for weight in recognizer.parameters()) <= _MAX_FROZEN_BYTES:
+            recognizer = freeze(recognizer)
         if not _run(recognizer, files, format, output, language=language, beams=beams):
             raise typer.Exit(1)
 

@@ -148,3 +148,12 @@ def test_a_projections_hook_still_runs():
     model, x = MODELS["gelu"]().eval(), torch.randn(1, 9, 64)
     model.expand.register_forward_hook(lambda _, args, y: 2 * y)
     assert_close(harken.freeze(model)(x), model(x), **CLOSE)
+
+
+def test_smoothing_saves_quiet_channels_from_a_loud_one():
+    block = harken.TransformerEncoder(dim=64, num_layers=1, num_heads=2).eval().blocks[0]
+    with torch.no_grad():
+        block.feed_forward_norm.weight[0] = 300
+        block.feed_forward.expand.weight[:, 0] /= 300
+    x = torch.randn(1, 40, 64)
+    assert (harken.quantize(block)(x) - block(x)).norm() < 0.015 * block(x).norm()

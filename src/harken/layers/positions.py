@@ -99,22 +99,6 @@ class RotaryPositions(Positions):
         return x.with_values(ops.rotate(x.values, table[:, None]))
 
 
-class FrameRotaryPositions(RotaryPositions):
-    """Turn the frames before they are projected: each head's first half against its second."""
-
-    def __init__(self, *, head_dim: int, base: float = 10_000.0) -> None:
-        super().__init__(base=base)
-        self.head_dim = head_dim
-
-    def before_projection(self, x: Packed) -> Packed:
-        pairs = x.values.unflatten(1, (-1, 2, self.head_dim // 2)).mT.flatten(2)
-        turned = super().on_heads(x.with_values(pairs)).values
-        return x.with_values(turned.unflatten(2, (-1, 2)).mT.flatten(1))
-
-    def on_heads(self, x: Packed) -> Packed:
-        return x
-
-
 class RelativePositions(Positions):
     """Score each pair by its signed distance, as Transformer-XL does (Dai et al., 2019).
 

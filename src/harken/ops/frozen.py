@@ -52,11 +52,20 @@ def frozen_linear(
         return _activate(F.linear(x, dense, bias), activation)
     if scale is not None:
         return _integer_product(x.float(), weight, scale.float(), bias, activation).to(x.dtype)
-    if filler := round_rows(rows) - rows:
-        x = torch.cat([x, x.new_zeros(filler, x.shape[1])])
     name, algorithm = FUSED[activation]
-    y = torch.ops.mkldnn._linear_pointwise(x.float(), weight, bias, name, [], algorithm)
-    return y[:rows] if filler else y
+    y = torch.ops.mkldnn._linear_pointwise(_rounded(x.float()), weight, bias, name, [], algorithm)
+    return y if len(y) == rows else y[:rows]
+
+
+def _rounded(x: Tensor) -> Tensor:
+    """More rows, whose results are dropped. The output of the last product still has its own."""
+    (rows, width), wanted = x.shape, round_rows(len(x))
+    if wanted == rows:
+        return x
+    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
+    if x.is_contiguous() and room >= wanted * width:
+        return x.as_strided((wanted, width), (width, 1))
+    return torch.cat([x, x.new_zeros(wanted - rows, width)])
 
 
 def _integer_product(

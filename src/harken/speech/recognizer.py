@@ -110,26 +110,26 @@ class Recognizer(nn.Module):
         rate, limits = self.sample_rate, self.limits(beams)
         budget = limits.budget if batch_seconds is None else batch_seconds * rate
         jobs: deque[Job] = deque()
-        batch: list[tuple[Job, Segment]] = []
+        waiting: list[tuple[Job, Segment]] = []
 
         def run() -> None:
-            with evaluating(self.modules()):
-                heard = self.recognize(batch, beams) if batch else []
-            for (job, _), words in zip(batch, heard, strict=True):
-                job.words += words
-            if progress is not None:
-                progress(sum(segment.stop - segment.start for _, segment in batch) / rate)
-            batch.clear()
+            for batch in _batches(waiting, budget, limits.least):
+                with evaluating(self.modules()):
+                    heard = self.recognize(batch, beams)
+                for (job, _), words in zip(batch, heard, strict=True):
+                    job.words += words
+                if progress is not None:
+                    progress(sum(segment.stop - segment.start for _, segment in batch) / rate)
+            waiting.clear()
 
         for audio in _each(recordings):
             jobs.append(job := Job(language))
             for segment in _segments_of(audio, job, rate, limits):
-                sizes = [len(segment.samples), *(len(other.samples) for _, other in batch)]
-                if sum(max(size, limits.least) for size in sizes) > budget:
+                if len(segment.samples) + sum(len(other.samples) for _, other in waiting) > budget:
                     run()
                     while jobs[0] is not job:
                         yield jobs.popleft().result()
-                batch.append((job, segment))
+                waiting.append((job, segment))
         run()
         yield from (job.result() for job in jobs)
 
@@ -146,6 +146,26 @@ class Recognizer(nn.Module):
     def _to_weights(self, x: Tensor, *, cast: bool) -> Tensor:
         weight = next(self.parameters())
         return x.to(weight.device, weight.dtype if cast else x.dtype)
+
+
+def _batches(
+    waiting: list[tuple[Job, Segment]], budget: float, least: int
+) -> Iterator[list[tuple[Job, Segment]]]:
+    """Like lengths go together, so that their searches end together.
+
+    Only the first segments move, which keeps each recording's in order.
+    """
+    batch: list[tuple[Job, Segment]] = []
+    spent = 0
+    for entry in sorted(waiting, key=lambda entry: 0 if entry[1].start else -entry[1].stop):
+        size = max(len(entry[1].samples), least)
+        if batch and spent + size > budget:
+            yield batch
+            batch, spent = [], 0
+        batch.append(entry)
+        spent += size
+    if batch:
+        yield batch
 
 
 def _segments_of(audio: Audio, job: Job, rate: int, limits: Limits) -> Iterator[Segment]:
