@@ -2,9 +2,10 @@
 
     python -m examples.pronounce FOLDER OUTPUT --decoder location
 
-FOLDER holds train.txt, dev.txt and test.txt, where a line is a word and then its phonemes. The
-data is CMUdict 0.7b (BSD) in CNTK's split, from Examples/SequenceToSequence/CMUDict/Data in
-https://github.com/microsoft/CNTK. Frames are letters.
+FOLDER holds train.txt, dev.txt and test.txt, where a line is a word and then its phonemes. Frames
+are letters. The data is CMUdict 0.7b (BSD) in CNTK's split: cmudict-0.7b.train-dev-20-21,
+.train-dev-1-21 and .test, from Examples/SequenceToSequence/CMUDict/Data in
+https://github.com/microsoft/CNTK.
 """
 
 import json
@@ -70,11 +71,23 @@ def word_error(model, words, letters, phonemes):
     return wrong / len(words)
 
 
+def draw(model, word, letters, phonemes, picture):
+    spelling = spell(word, letters)[None]
+    tokens = model.generate(spelling, bos=EDGE, eos=EDGE, beams=3)[0][0].tokens
+    with harken.record(model) as recording:
+        model(spelling, targets=[[EDGE, *tokens]])
+    *_, weights = recording.attention.values()  # The last attention reads the letters.
+    said = [phonemes[token] for token in [*tokens, EDGE]]
+    harken.plot.alignment(weights[0], queries=said, keys=word).savefig(picture)
+    print(word, *said[:-1], f"is drawn in {picture}")
+
+
 def main(arguments=None):
     parser = recipe.options(__doc__, epochs=8, max_frames=1500, learning_rate=3e-3)
     parser.add_argument("--decoder", choices=["transformer", "location"], default="transformer")
+    parser.add_argument("--draw", type=str.upper, metavar="WORD", help="picture its alignment")
     settings = vars(parser.parse_args(arguments))
-    folder, decoder = settings.pop("folder"), settings.pop("decoder")
+    folder, decoder, drawn = (settings.pop(name) for name in ("folder", "decoder", "draw"))
     train, dev, test = (read(folder / f"{name}.txt") for name in ("train", "dev", "test"))
     pairs = [(word, said) for word, listed in train.items() for said in listed]
     letters = ["<unknown>", *sorted({letter for word in train for letter in word})]
@@ -86,6 +99,8 @@ def main(arguments=None):
     recipe.fit(model, loss, items, **settings)
     symbols = json.dumps({"letters": letters, "phonemes": phonemes})
     (settings["output"] / "symbols.json").write_text(symbols)
+    if drawn:
+        draw(model, drawn, letters, phonemes, settings["output"] / "alignment.png")
     for name, words in (("dev", dev), ("test", test)):
         if new := {word: listed for word, listed in words.items() if word not in train}:
             error = word_error(model, new, letters, phonemes)

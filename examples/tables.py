@@ -73,7 +73,10 @@ def _lines(table):
                 [line.rstrip()], delimiter=separator, skipinitialspace=True, strict=True
             )
         except csv.Error as error:
-            raise SystemExit(f'{place}: {error}. Write "a" b as """a"" b"') from None
+            raise SystemExit(
+                f"{place}: {error}. A cell that opens with a quote must close with one on the "
+                "same line, and double those inside"
+            ) from None
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()

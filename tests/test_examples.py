@@ -98,7 +98,9 @@ def test_pronounce_resumes_and_tests_on_new_words_only(tmp_path, capsys, decoder
     (tmp_path / "train.txt").write_bytes(b"AB  AE B\r\nAB  EY B\r\n\r\nBA  B AA\r\n")
     (tmp_path / "dev.txt").write_text("AB  AE B\nA  EY\n")
     (tmp_path / "test.txt").write_text("B  B IY\nZ  Z IY\nZ  Z EH D\n")
-    run_and_resume(pronounce, tmp_path, tmp_path / "out", "--decoder", decoder, "--max-frames", 4)
+    options = "--decoder", decoder, "--max-frames", 4, "--draw", "ab"
+    run_and_resume(pronounce, tmp_path, tmp_path / "out", *options)
+    assert (tmp_path / "out/alignment.png").read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr().out
     assert "on 1 dev words" in printed
     assert "on 2 test words" in printed
