@@ -74,5 +74,7 @@ def round_rows(rows: int, *, down: bool = False) -> int:
     oneDNN builds and keeps a kernel for each shape that it meets. With new lengths on every
     step, that costs milliseconds per call and gigabytes per run.
     """
-    step = 1 if rows <= 32 else max(1 << (rows.bit_length() - 4), 16)
+    # Multiples of 500 are few, and models of a fixed length have them on every call.
+    exact = rows <= 32 or (rows % 500 == 0 and rows <= 4000)
+    step = 1 if exact else max(1 << (rows.bit_length() - 4), 16)
     return (rows // step if down else -(-rows // step)) * step

@@ -16,7 +16,7 @@ from harken.ops.linear import has_fast_products
 
 # From this many frames on, attention gains more from faster products than from fusing them.
 LONG_ITEM = 1024
-_ROWS = 384
+_ROWS = 500
 
 
 class Operands(NamedTuple):
@@ -76,7 +76,7 @@ def _attend_long(q: Tensor, k: Tensor, v: Tensor, scale: float, output: Tensor) 
     size = k.shape[1]
     filler = round_rows(size) - size
     hidden = F.pad(k.new_zeros(size), (0, filler), value=-math.inf)
-    k, v = (F.pad(t, (0, 0, 0, filler)) for t in (k * scale, v))
+    k, v = (F.pad(t, (0, 0, 0, filler)) if filler else t for t in (k * scale, v))
     for head in range(len(q)):
         keys, values = frozen.prepack(k[head]), frozen.prepack(v[head].T)
         for block, target in zip(q[head].split(_ROWS), output[head].split(_ROWS), strict=True):
