@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from itertools import product
 
 import torch
 
@@ -57,20 +58,23 @@ def long_training() -> str:
 
 
 def long_stream() -> str:
-    """At 25 frames a second. Pushes of a minute cover the time between the measurements."""
-    encoder = harken.ConformerEncoder(dim=256, num_layers=12, num_heads=4)
-    live, results = harken.stream(encoder, window=harken.Window.chunked(16, 4)), []
+    """Steps take turns from the states after a minute and after an hour, at 25 frames a second."""
+    encoder = harken.ConformerEncoder(dim=256, num_layers=12, num_heads=4).eval()
+    live, states = harken.stream(encoder, window=harken.Window.chunked(16, 4)), {}
     for minute in range(1, 61):
         live.push(torch.randn(1, 1504, 256))
         if minute in (1, 60):
-            times = []
-            for x in torch.randn(100, 1, 16, 256):
-                start = time.perf_counter()
-                live.push(x)
-                times.append(time.perf_counter() - start)
-            state = sum(t.nbytes for t in live.states[0].values()) / 1e6
-            results.append(f"{statistics.median(times) * 1e3:.1f} ms and {state:.2f} MB of state")
-    return f"{results[0]} after a minute, {results[1]} after an hour"
+            states[minute] = live.states
+    times = {minute: [] for minute in states}
+    for x, minute in product(torch.randn(100, 1, 16, 256), states):
+        start = time.perf_counter()
+        live.step(harken.pack(x), states[minute])
+        times[minute].append(time.perf_counter() - start)
+    return ", ".join(
+        f"{statistics.median(times[minute]) * 1e3:.1f} ms and "
+        f"{sum(x.nbytes for x in state.values()) / 1e6:.2f} MB after {minute} min"
+        for minute, (state,) in states.items()
+    )
 
 
 def main() -> None:

@@ -111,7 +111,11 @@ def plan_tiles(
         shift = num_keys - num_queries if align_end else 0
         item = _trim(_Item(shift, num_keys, num_queries, *first), window)
         if item.num_queries * item.num_keys > _SHORT_PAIRS:
-            tiles += _blocks(item, window, rows, edges)
+            # Where a query sees thousands of keys, fewer queries keep the tile small.
+            wide = not whole_items and window.left is None and item.num_keys > 2048
+            tiles += _blocks(
+                item, window, (64 if item.num_keys <= 8192 else 32) if wide else rows, edges
+            )
         elif item.num_queries and item.num_keys:
             short.append(item)
     for items in _gather(short):
