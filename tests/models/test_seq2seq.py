@@ -143,3 +143,13 @@ def test_parts_that_do_not_fit_are_refused_when_built(parts, message):
 def test_bad_targets_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         translator()(torch.ones(2, 3, 8), **call)
+
+
+def test_dropping_items_in_inference_mode_leaves_the_memory_alone():
+    decoder = harken.RecurrentDecoder(dim=8, attention=harken.ContentAttention(dim=8)).eval()
+    with torch.inference_mode():
+        memory = torch.randn(2, 3, 8)
+        original, decoding = memory.clone(), harken.Decoding(decoder, memory)
+        decoding.step(torch.randn(2, 1, 8))
+        decoding.select(torch.tensor([[0]]), items=[1])
+    assert torch.equal(memory, original)

@@ -86,12 +86,9 @@ class Cache:
         """Keep tensors of ``[items, ...]`` that the first step builds."""
         name = self._name(owner)
         if name not in self._per_item:
-            # A view may be of the caller's memory, and `select` writes in place.
+            # Copies, since these may view the caller's memory and `select` writes in place.
             self._per_item[name] = tuple(
-                x
-                if x is None or x._base is None
-                else x.clone(memory_format=torch.contiguous_format)
-                for x in build()
+                x if x is None else x.clone(memory_format=torch.contiguous_format) for x in build()
             )
         return self._per_item[name]
 

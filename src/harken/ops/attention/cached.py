@@ -14,7 +14,7 @@ from harken.ops.attention.task import Relative
 def cache_keys(keys: Packed, values: Packed) -> CachedKeys:
     """Lay a memory out once, for all steps and all of each item's hypotheses."""
     layout = keys.layout
-    k, v = (layout.pad(x.values).transpose(1, 2).contiguous() for x in (keys, values))
+    k, v = (layout.pad(x.values).transpose(1, 2) for x in (keys, values))
     hidden = torch.where(layout.real[:, None, None], 0.0, -math.inf).to(k.dtype)
     times = torch.arange(layout.longest, device=layout.device).expand(layout.batch_size, -1)
     return CachedKeys(k, v, None if layout.uniform else hidden, times)
