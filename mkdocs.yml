@@ -1,6 +1,7 @@
 site_name: harken
 theme: readthedocs
 strict: true
+exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn
@@ -11,6 +12,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/fence_doctests.py]
             merge_init_into_class: true
             show_root_heading: true
             show_source: false
