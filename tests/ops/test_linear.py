@@ -75,5 +75,6 @@ def test_few_rows_split_among_threads(monkeypatch, rows, bias):
 
 def test_new_lengths_meet_few_shapes_and_little_filler():
     sizes = {rows: round_rows(rows) for rows in range(128, 8193)}
-    assert len(set(sizes.values())) < 60
+    fixed = set(range(500, 4001, 500))
+    assert len(set(sizes.values()) - fixed) < 50
     assert all(rows <= size <= 1.125 * rows for rows, size in sizes.items())
