@@ -6,10 +6,21 @@ import warnings
 
 import torch
 
-from benchmarks import encoders, layers, page, parts, recognisers, slp, streams, ways
+from benchmarks import (
+    encoders,
+    functions,
+    layers,
+    page,
+    parts,
+    recognisers,
+    slp,
+    streams,
+    tools,
+    ways,
+)
 from benchmarks.harness import machine, measure
 
-SUITES = (encoders, ways, streams, recognisers, layers, slp, parts)
+SUITES = (encoders, ways, streams, recognisers, layers, slp, parts, functions, tools)
 
 
 def main() -> None:
@@ -22,12 +33,15 @@ def main() -> None:
     rows = [row for s in SUITES for row in s.rows() if re.search(options.pattern, row.name)]
     if not rows:
         parser.error(f"no row matches {options.pattern!r}; try 'conformer-relative 256'")
+    if options.write and options.pattern:
+        parser.error("--write needs every row, so that the page holds one run")
     warnings.filterwarnings("ignore", module="torch|speechbrain|slp")
     print(title := machine(), page.HEADER, sep="\n\n")
     results = {}
     for row in rows:
         torch.manual_seed(options.seed)
-        results[row] = measure(row.build(), seconds=options.seconds, seed=options.seed)
+        contest, training = row.build(), row.name.endswith("train")
+        results[row] = measure(contest, seconds=options.seconds, seed=options.seed, memory=training)
         print(page.line(row, results[row]), flush=True)
     if options.write:
         page.write(title, results)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+import harken
+
 _MIXED = (60, 110, 150, 190, 240, 300, 370, 450)
 
 SHAPES: dict[str, Callable[[random.Random], list[int]]] = {
@@ -26,13 +28,24 @@ class Batch(NamedTuple):
     x: Tensor
     lengths: Tensor
     padding: Tensor
+    packed: harken.Packed
 
 
-def draw(shape: str, dim: int) -> Callable[[random.Random], Batch]:
+def draw(shape: str, frame: int | str) -> Callable[[random.Random], Batch]:
+    """A frame is a number of features, one of 1,000 ``"tokens"``, or 160 ``"samples"``."""
+
     def batch(rng: random.Random) -> Batch:
-        lengths = torch.tensor(SHAPES[shape](rng))
+        lengths = torch.tensor(SHAPES[shape](rng)) * (160 if frame == "samples" else 1)
         padding = torch.arange(int(lengths.max())) >= lengths[:, None]
-        return Batch(torch.randn(*padding.shape, dim), lengths, padding)
+        if isinstance(frame, int):
+            x = torch.randn(*padding.shape, frame)
+        else:
+            x = (
+                torch.randint(1000, padding.shape)
+                if frame == "tokens"
+                else torch.randn(padding.shape)
+            )
+        return Batch(x, lengths, padding, harken.pack(x, lengths))
 
     return batch
 
@@ -44,7 +57,7 @@ def runner(module: nn.Module, forward: Callable[..., Tensor], mode: str) -> Call
     def run(batch: object) -> None:
         with torch.set_grad_enabled(module.training):
             y = forward(batch)
-        if module.training:
+        if module.training and y.requires_grad:
             y.square().mean().backward()
             module.zero_grad()
 

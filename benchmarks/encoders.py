@@ -82,8 +82,9 @@ ENCODERS = {
 }
 
 
-def encoder_flops(encoder: nn.Module, lengths: list[int]) -> float:
+def encoder_flops(encoder: nn.Module, mode: str, batch: Batch) -> float:
     """Count each projection once per real frame, and attention's products per real pair."""
+    lengths = batch.lengths.tolist()
     frames, pairs = sum(lengths), sum(n * n for n in lengths)
     total = 0
     for module in encoder.modules():
@@ -95,7 +96,7 @@ def encoder_flops(encoder: nn.Module, lengths: list[int]) -> float:
             # Its projection, counted above per frame, runs once per distance instead.
             total += 2 * (2 * max(lengths) - frames) * module.project.weight.numel()
             total += 2 * pairs * module.project.out_features
-    return total
+    return total * (3 if mode == "train" else 1)
 
 
 def _contest(make: Callable[[int, int], Pair], dim: int, shape: str, mode: str) -> Contest:
@@ -104,7 +105,7 @@ def _contest(make: Callable[[int, int], Pair], dim: int, shape: str, mode: str) 
         draw=draw(shape, dim),
         ours=runner(ours, lambda b: ours(b.x, b.lengths), mode),
         peer=runner(peer, call_peer, mode),
-        flops=lambda b: encoder_flops(ours, b.lengths.tolist()) * (3 if mode == "train" else 1),
+        flops=partial(encoder_flops, ours, mode),
     )
 
 

@@ -48,9 +48,9 @@ def _convolutional_block(name: str) -> Calls:
     return peer, lambda b: peer(b.x, src_key_padding_mask=b.padding)[0]
 
 
-def _targets(batch: Batch) -> Batch:
+def _targets(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """A token for about six frames."""
-    return Batch(batch.x[:, ::6], (batch.lengths + 5) // 6, batch.padding[:, ::6])
+    return batch.x[:, ::6], (batch.lengths + 5) // 6, batch.padding[:, ::6]
 
 
 def _decoder(name: str) -> Calls:
@@ -70,7 +70,7 @@ def _recurrent_decoder(name: str) -> Calls:
 
     kind = name.removeprefix("decoder-")
     peer = AttentionalRNNDecoder("gru", kind, DIM, DIM, 1, DIM, DIM, channels=10, kernel_size=15)
-    return peer, lambda b: peer(_targets(b).x, b.x, b.lengths / b.x.shape[1])[0]
+    return peer, lambda b: peer(_targets(b)[0], b.x, b.lengths / b.x.shape[1])[0]
 
 
 LAYERS = {

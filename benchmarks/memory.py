@@ -12,13 +12,16 @@ from itertools import product
 import torch
 
 import harken
-from benchmarks import encoders, streams
+from benchmarks import streams
 from benchmarks.batches import draw, runner
 
 
+def megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
 def peak_megabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    return megabytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def growth(job: Callable[[], object]) -> str:
@@ -35,13 +38,6 @@ def long_layer(frames: int, dim: int, mode: str, theirs: bool) -> str:
         else runner(ours, ours, mode)
     )
     return growth(lambda: run(torch.randn(1, frames, dim)))
-
-
-def mixed_training(name: str, theirs: bool) -> str:
-    ours, peer, call = encoders.ENCODERS[name][1](256, 4)
-    run = runner(peer, call, "train") if theirs else runner(ours, lambda b: ours(*b[:2]), "train")
-    rng = random.Random(0)
-    return growth(lambda: [run(draw("mixed", 256)(rng)) for _ in range(10)])
 
 
 def long_training() -> str:
@@ -92,8 +88,6 @@ def main() -> None:
         "One layer at dim 64, 12,000 frames, train:",
         isolated(long_layer, 12_000, 64, "train", False),
     )
-    for name in encoders.ENCODERS:
-        compare(f"{name} 256 mixed train", mixed_training, name)
     print("A step of a stream:", isolated(long_stream))
     print("A long training run:", isolated(long_training))
 

@@ -5,30 +5,40 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.encoders import ENCODERS
-from benchmarks.harness import Result, Row
+from benchmarks.harness import Result, Row, import_seconds
 
 DOCS = Path(__file__).parent.parent / "docs"
 HEADER = (
-    "| Row | Peer | harken, ms | Peer, ms | Speed-up | Over floor | Target |\n"
-    "| --- | --- | ---: | ---: | ---: | ---: | --- |"
+    "| Row | Peer | harken, ms | Peer, ms | Speed-up | Over floor | Target | Memory, MB |\n"
+    "| --- | --- | ---: | ---: | ---: | ---: | --- | ---: |"
 )
 
 
 def line(row: Row, r: Result) -> str:
+    if r.peer is None or r.speedup is None:
+        return f"| {row.name} | | {r.ours * 1e3:.2f} | | | | | |"
     near_floor = r.over_floor and r.over_floor <= (1.5 if row.name.endswith("train") else 1.3)
     verdict = "" if r.speedup >= row.target else ", at the floor" if near_floor else ", **missed**"
     times = f"{r.ours * 1e3:.2f} | {r.peer * 1e3:.2f} | {r.speedup:.2f}"
     floor = f"{r.over_floor:.2f}" if r.over_floor else ""
-    return f"| {row.name} | {row.peer} | {times} | {floor} | {row.target:g}{verdict} |"
+    memory = " / ".join(f"{size:.{0 if size >= 10 else 1}f}" for size in r.megabytes)
+    return f"| {row.name} | {row.peer} | {times} | {floor} | {row.target:g}{verdict} | {memory} |"
 
 
 def write(machine: str, results: dict[Row, Result]) -> None:
     lines = [line(row, result) for row, result in results.items()]
-    met = f"{sum('missed' not in text for text in lines)} of {len(lines)} rows meet their target."
-    intro = (
-        "# Benchmark results\n\n`make bench` writes this page. [Speed](speed.md) has the method."
-    )
-    text = "\n\n".join([intro, f"{machine}. {met}", "\n".join([HEADER, *lines])])
+    targets = sum(result.peer is not None for result in results.values())
+    met = targets - sum("missed" in text for text in lines)
+    paragraphs = [
+        "# Benchmark results",
+        "`make bench` writes this page. [Speed](speed.md) has the method.",
+        f"{machine}.",
+        f"Of the {targets} rows with a peer, {met} meet their target. "
+        f"`import harken` adds {import_seconds():.2f} s to importing torch. "
+        "Memory is harken's, then the peer's.",
+        "\n".join([HEADER, *lines]),
+    ]
+    text = "\n\n".join(paragraphs)
     (DOCS / "results.md").write_text(text + "\n", "utf-8")
     speedups = {row.name: result.speedup for row, result in results.items()}
     figure = Figure((9, 3.4), layout="constrained")

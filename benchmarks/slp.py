@@ -1,5 +1,6 @@
 """Modules converted from slp, beside the originals."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -14,11 +15,17 @@ from benchmarks.harness import Contest, Row
 Calls = tuple[nn.Module, Callable[[Batch], Tensor]]
 
 
-def _peer(name: str, dim: int) -> Calls:
+def slp_module(name: str) -> Any:
     import validators
 
     validators.ValidationFailure = validators.ValidationError  # slp imports the old name.
-    from slp.modules import attention, classifier, rnn, symattention, transformer
+    return importlib.import_module(f"slp.modules.{name}")
+
+
+def _peer(name: str, dim: int) -> Calls:
+    attention, classifier, rnn, symattention, transformer = map(
+        slp_module, ("attention", "classifier", "rnn", "symattention", "transformer")
+    )
 
     def masked(peer: Any, first: bool = True) -> Calls:
         def call(b: Batch) -> Tensor:
@@ -33,6 +40,9 @@ def _peer(name: str, dim: int) -> Calls:
     if name == "attentive-classifier":
         peer = classifier.RNNSequenceClassifier(dim, 10, dim, bidirectional=True, attention=True)
         return peer, lambda b: peer(b.x, b.lengths)
+    if name == "fusion":
+        peer = classifier.RNNLateFusionClassifier(_both(dim), 10, hidden_size=dim, nystrom=False)
+        return peer, lambda b: peer(_both(b.x), _both(b.lengths))
     if name == "two-way":
         peer = symattention.SymmetricAttention(dim)
         return peer, lambda b: sum(peer(b.x, b.x.flip(2), (~b.padding).float()))
@@ -45,6 +55,10 @@ def _peer(name: str, dim: int) -> Calls:
     return masked(attention.MultiheadSelfAttention(dim, 4, **options))
 
 
+def _both(value: Any) -> dict[str, Any]:
+    return {"audio": value, "video": value}
+
+
 def _contest(name: str, dim: int, shape: str, mode: str) -> Contest:
     peer, call_peer = _peer(name, dim)
     ours = harken.convert(peer)
@@ -52,7 +66,7 @@ def _contest(name: str, dim: int, shape: str, mode: str) -> Contest:
     def call(b: Batch) -> Tensor:
         if name == "two-way":
             return sum(ours(b.x, b.lengths, memory=b.x.flip(2), memory_lengths=b.lengths))
-        return ours(b.x, b.lengths)
+        return ours(_both(b.x), _both(b.lengths)) if name == "fusion" else ours(b.x, b.lengths)
 
     return Contest(draw(shape, dim), runner(ours, call, mode), runner(peer, call_peer, mode))
 
@@ -65,6 +79,7 @@ def rows() -> Iterator[Row]:
         "multi-head",
         "nystrom",
         "two-way",
+        "fusion",
     )
     kinds = [*product(("lstm", "gru"), (64, 128, 256)), *product(others, (128,))]
     for (name, dim), shape, mode in product(kinds, ("100-400", "about-20"), ("infer", "train")):

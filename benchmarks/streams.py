@@ -49,6 +49,16 @@ def _step(streams: int, way: str) -> Contest:
     return contest
 
 
+def _captions() -> Contest:
+    """The same step, from samples to text."""
+    subsampling = harken.ConvolutionalSubsampling(input_dim=80, dim=DIM, separable=True)
+    frontend = torch.nn.Sequential(harken.LogMel(), subsampling)
+    model = harken.CTCModel(frontend=frontend, encoder=conformers(12)[0], vocab_size=1000)
+    window = harken.Window.chunked(CHUNK, LEFT_CHUNKS)
+    captions = harken.Captions(harken.freeze(model), ["a"] * 1000, window=window)
+    return Contest(lambda rng: torch.randn(captions.stream.chunk), captions.push, None)
+
+
 def _long(mode: str) -> Contest:
     ours, peer, table = conformers(1)
     return Contest(
@@ -62,5 +72,6 @@ def rows() -> Iterator[Row]:
     for streams, way in product((1, 16), ("push", "step", "frozen")):
         target = 3.5 if streams > 1 else 2 if way == "frozen" else 1
         yield Row(f"stream {streams} {way}", "SpeechBrain", partial(_step, streams, way), target)
+    yield Row("stream 1 captions", "", _captions)
     for mode in ("infer", "train"):
         yield Row(f"long {mode}", "SpeechBrain", partial(_long, mode), 3)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import harken
 from benchmarks.batches import Batch, draw, runner
-from benchmarks.encoders import ENCODERS
+from benchmarks.encoders import ENCODERS, encoder_flops
 from benchmarks.harness import Contest, Row
 
 DIM = 192
@@ -31,15 +31,20 @@ def _exported(encoder: torch.nn.Module) -> Callable[[Batch], Tensor]:
 
 def _contest(way: str, shape: str, mode: str) -> Contest:
     ours, peer, theirs = ENCODERS["conformer-relative"][1](DIM, 4)
+    flops = partial(encoder_flops, ours, mode)
     ours = {"frozen": harken.freeze, "int8": harken.quantize}.get(way, lambda model: model)(ours)
 
     def call(b: Batch) -> Tensor:
-        return ours(harken.pack(b.x, b.lengths)).values if way == "packed" else ours(b.x, b.lengths)
+        return ours(b.packed).values if way == "packed" else ours(b.x, b.lengths)
 
     cast = torch.autocast("cpu", torch.bfloat16) if way == "bfloat16" else lambda run: run
     chosen = _exported(ours) if way == "exported" else call
     return Contest(
-        draw(shape, DIM), runner(ours, cast(chosen), mode), runner(peer, cast(theirs), mode)
+        draw(shape, DIM),
+        runner(ours, cast(chosen), mode),
+        runner(peer, cast(theirs), mode),
+        flops=None if way == "int8" else flops,
+        dtype=torch.bfloat16 if way == "bfloat16" else torch.float32,
     )
 
 
