@@ -82,12 +82,11 @@ def _pooling() -> Pair:
 
 
 def _sinusoidal_positions() -> Pair:
-    ours = harken.Stack([], positions=harken.SinusoidalPositions())
-    return Pair(ours, slp_module("embed").PositionalEncoding(DIM))
+    return Pair(harken.SinusoidalPositions(), slp_module("embed").PositionalEncoding(DIM))
 
 
 def _learned_positions() -> Pair:
-    ours = harken.Stack([], positions=harken.LearnedPositions(dim=DIM, max_length=2500))
+    ours = harken.LearnedPositions(dim=DIM, max_length=2500)
     return Pair(
         ours, nn.Embedding(2500, DIM), lambda peer, b: b.x + peer(torch.arange(b.x.shape[1]))
     )

@@ -223,3 +223,50 @@ def test_classifiers_drop_the_input_of_their_head(kind):
         model = harken.Classifier(encoder=encoder, **options)
         logits = model(x)
     assert_close(logits, model.head.bias.expand_as(logits))
+
+
+def test_scale_norm_takes_short_frames_as_its_least_length():
+    x = torch.tensor([[0.03, 0.04, 0, 0], [3.0, 4.0, 0, 0]])
+    assert_close(harken.ScaleNorm(4, min_length=0.1)(x), 2 * x / torch.tensor([[0.1], [5.0]]))
+
+
+def test_added_positions_are_layers_by_themselves():
+    x, learned = torch.randn(2, 5, 8), harken.LearnedPositions(dim=8)
+    table = harken.sinusoids(torch.arange(3), 8)
+    assert_close(harken.SinusoidalPositions()(x, [5, 3])[1, :3], x[1, :3] + table)
+    assert_close(learned(x), x + learned.embedding.weight[:5])
+
+
+def test_two_way_attention_is_causal_both_ways_with_a_reverse_mask():
+    layer, past = harken.TwoWayAttention(dim=8), harken.masks.look_ahead(6)
+    x, memory = torch.randn(2, 1, 6, 8)
+    whole = layer(x, memory=memory, mask=past, reverse_mask=past)
+    early = layer(x[:, :4], memory=memory[:, :4], mask=past[:4, :4], reverse_mask=past[:4, :4])
+    assert_close([y[:, :4] for y in whole], list(early))
+
+
+def test_a_classifier_takes_an_encoder_of_vectors(tmp_path):
+    encoder = harken.PooledEncoder(encoder=harken.RecurrentEncoder(hidden_dim=8), pooling="last")
+    model, x = harken.Classifier(encoder=encoder, num_classes=3).eval(), torch.randn(2, 5, 8)
+    harken.save(model, tmp_path)
+    assert_close(harken.load(tmp_path)(x, [5, 3]), model.head(encoder(x, [5, 3])))
+    with pytest.raises(TypeError, match="must give frames"):
+        harken.Classifier(encoder=encoder, num_classes=3, pooling="max")
+
+
+def test_fusion_hands_each_encoder_its_mask():
+    encoders = {name: harken.TransformerEncoder(dim=8, num_layers=1, num_heads=2) for name in "ab"}
+    model, x = harken.LateFusion(encoders=encoders, num_classes=3).eval(), torch.randn(2, 5, 8)
+    vectors = encoders["a"](x, window=harken.Window.causal()).mean(1), encoders["b"](x).mean(1)
+    masks = {"a": harken.masks.look_ahead(5)}
+    assert_close(model({"a": x, "b": x}, masks=masks), model.head(torch.cat(vectors, 1)))
+    with pytest.raises(ValueError, match=r"masks names \['c'\]"):
+        model({"a": x, "b": x}, masks={"c": masks["a"]})
+
+
+def test_the_nystrom_function_takes_the_layers_segments():
+    layer = harken.NystromAttention(dim=8, num_heads=2, num_landmarks=4, segments="padded")
+    x, f = torch.randn(1, 14, 8), harken.functional
+    heads = (f.split_heads(project(x), 2) for project in (layer.query, layer.key, layer.value))
+    y = f.nystrom_attention(*heads, num_landmarks=4, segments="padded")
+    assert_close(layer.output(f.merge_heads(y)), layer(x))

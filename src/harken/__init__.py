@@ -16,7 +16,8 @@ from harken.core.module import ItemModule, ResizingModule, SequenceModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording, record
 from harken.core.window import Window
-from harken.data.batches import FrameBudgetSampler, collate
+from harken.data.collation import collate
+from harken.data.sampler import FrameBudgetSampler
 from harken.data.windows import WindowSampler
 from harken.interop import accelerate, convert
 from harken.layers.alignment import ContentAttention, KeyValueAttention, LocationAwareAttention

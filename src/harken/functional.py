@@ -3,12 +3,13 @@
 They compute on whatever they are given. The layers skip the padding.
 """
 
-import torch
 from torch import Tensor
 
 from harken import ops
-from harken.core.checks import Lengths, check_counts, check_heads, check_mask, check_probabilities
+from harken.core.checks import Lengths, check_heads, check_mask, check_probabilities
 from harken.core.packed import pack
+from harken.ops.dispatch import at_least_float32
+from harken.ops.nystrom import Segments
 
 __all__ = ["attention", "attention_scores", "merge_heads", "nystrom_attention", "split_heads"]
 
@@ -53,7 +54,7 @@ def attention_scores(
     if mask is not None:
         check_mask("mask", mask)
         mask = mask[:, None] if (mask.dim(), queries.dim()) == (3, 4) else mask
-    dtype = torch.promote_types(queries.dtype, torch.float32)
+    dtype = at_least_float32(queries.dtype)
     scores = queries.to(dtype) * _scale(queries, scale) @ keys.to(dtype).mT
     return ops.dropout(ops.masked_softmax(scores, mask), dropout).to(queries.dtype)
 
@@ -79,6 +80,7 @@ def nystrom_attention(
     *,
     num_landmarks: int = 64,
     inverse_iterations: int = 6,
+    segments: Segments = "even",
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
@@ -88,13 +90,12 @@ def nystrom_attention(
     >>> nystrom_attention(x, x, x, [100, 37], num_landmarks=16).shape
     torch.Size([2, 4, 100, 8])
     """
-    check_counts(num_landmarks=num_landmarks, inverse_iterations=inverse_iterations)
     check_probabilities(dropout=dropout)
     if {queries.dim(), keys.dim(), values.dim()} != {4}:
         raise ValueError("queries, keys and values must have heads: use split_heads")
     q, k, v = (pack(x.transpose(1, 2), lengths) for x in (queries, keys, values))
     task = ops.Task(_scale(queries, scale), dropout=dropout)
-    y = ops.attend_nystrom(q, k, v, task, ops.Nystrom(num_landmarks, inverse_iterations, "even"))
+    y = ops.attend_nystrom(q, k, v, task, ops.Nystrom(num_landmarks, inverse_iterations, segments))
     return y.padded(queries.shape[2]).transpose(1, 2)
 
 

@@ -93,3 +93,11 @@ def test_bad_input_is_named():
         module(x, memory=x, memory_bias=torch.ones(3, 4))
     with pytest.raises(ValueError, match="'rotary'"):
         decoder(positions="rotery")
+
+
+def test_a_block_without_a_memory_passes_it_by():
+    blocks = harken.FeedForward(dim=8), harken.MultiHeadAttention(dim=8, memory_dim=6, num_heads=2)
+    x, memory = torch.randn(2, 5, 8), torch.randn(2, 9, 6)
+    assert_close(
+        harken.CrossStack(blocks)(x, memory=memory), blocks[1](blocks[0](x), memory=memory)
+    )

@@ -58,3 +58,13 @@ def test_collation_through_a_loaders_worker():
     assert (batch["label"].tolist(), batch["name"]) == ([1, 0], ["a", "b"])
     with pytest.raises(ValueError, match="None stands among single numbers"):
         harken.collate([1, None])
+
+
+@pytest.mark.parametrize("seed", [2**64 - 1, 1_800_000_000_000, np.int64(3)])
+def test_any_integer_is_a_seed(seed):
+    batches = harken.FrameBudgetSampler([5, 3, 4], max_frames=8, seed=seed)
+    assert sorted(item for batch in batches for item in batch) == [0, 1, 2]
+
+
+def test_a_reversed_array_is_collated():
+    assert harken.collate([np.arange(3)[::-1]]).values.tolist() == [2, 1, 0]

@@ -57,7 +57,7 @@ def test_frame_logits_have_the_subsampled_lengths():
         ({"num_classes": None, "head": nn.Conv1d(4, 2, 1)}, "head holds a Conv1d"),
         ({"frontend": nn.Linear(2, 7)}, "gives 7 features"),
         ({"encoder": nn.LSTM(3, 4)}, "encoder"),
-        ({"encoder": harken.PooledEncoder(encoder=recurrent())}, "pools them"),
+        ({"encoder": harken.PooledEncoder(encoder=recurrent()), "pooling": "max"}, "pools them"),
         ({"pooling": "ends"}, "pooling='last'"),
         ({"pooling": "ends", "encoder": recurrent(bidirectional=True, merge="sum")}, "'concat'"),
     ],

@@ -51,6 +51,7 @@ def tokens(*lengths):
         feedforward.TwoLayer(16, 24, 16, "none", residual=True),
         embed.PositionalEncoding(16),
         torch.nn.Sequential(norm.ScaleNorm(16), norm.LayerNormTf(16)),
+        torch.nn.Sequential(norm.ScaleNorm(16, eps=4.0)),
     ],
 )
 def test_frames_to_frames(peer):

@@ -1,4 +1,5 @@
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -94,3 +95,17 @@ def test_an_unreadable_file_is_named_with_the_cause(tmp_path):
 def test_bad_samples_are_refused(audio, error, message):
     with pytest.raises(error, match=message):
         heard(audio)
+
+
+def test_rates_may_be_numpy_integers():
+    samples = torch.randn(4800)
+    expected = harken.read_audio((samples, 48_000), 8000)
+    assert harken.read_audio((samples, np.int64(48_000)), np.int64(8000)).equal(expected)
+
+
+def test_a_title_in_latin_1_does_not_matter(tmp_path):
+    title = b"LIST" + struct.pack("<I4s4sI", 18, b"INFO", b"INAM", 6) + b"Caf\xe9s\0"
+    form = b"fmt " + struct.pack("<IHHIIHH", 16, 1, 1, 16_000, 32_000, 2, 16)
+    body = b"WAVE" + form + title + b"data" + struct.pack("<I2h", 4, 16_384, -8192)
+    (tmp_path / "a.wav").write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
+    assert harken.read_audio(tmp_path / "a.wav").tolist() == [0.5, -0.25]

@@ -48,7 +48,7 @@ def test_a_bad_file_gets_one_line_and_the_others_are_done(run):
 def test_json_is_a_line_for_each_file(run):
     first, second = map(json.loads, run("a.wav", "a.flac", "--format", "json")[1].splitlines())
     assert (first["file"], first["duration"], second["text"]) == ("a.wav", 1.2, "three <b>R&D</b>")
-    assert first["words"][1] == {"text": "two", "start": 0.7, "end": 1.0}
+    assert first["words"][1] == {"text": "two", "start": 0.7, "end": 1.0, "joined": False}
 
 
 def test_subtitles_read_back(run):

@@ -60,5 +60,13 @@ def test_characters_of_several_tokens_and_scripts_without_spaces():
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokens = [(token, n, n + 1) for n, token in enumerate(tokenizer.encode("où, a你好。").ids)]
     words = words_from(tokenizer, tokens)
-    assert words == [Word("où,", 0, 3), Word("a", 5, 6), Word("你", 6, 9), Word("好。", 9, 12)]
+    assert words == [
+        Word("où,", 0, 3),
+        Word("a", 5, 6),
+        Word("你", 6, 9, True),
+        Word("好。", 9, 12, True),
+    ]
     assert Transcript(tuple(words), 15).text == "où, a你好。"
+    for text in ("He said 你好 to me", "你好 世界", "有3个"):
+        words = words_from(tokenizer, [(token, 0, 1) for token in tokenizer.encode(text).ids])
+        assert Transcript(tuple(words), 1).text == text

@@ -153,3 +153,18 @@ def test_models_of_every_format_give_what_they_gave(folder):
     case = json.loads((folder / "case.json").read_text())
     y, _ = harken.load(folder)(torch.linspace(0, 900, case["samples"]).sin()[None])
     assert_close(y[0], torch.tensor(case["logits"]), atol=case["tolerance"], rtol=0)
+
+
+def test_plain_attributes_keep_their_types(tmp_path):
+    model = harken.FeedForward(dim=4)
+    model.labels = {0: "no", (1, 2): {"a": (3, [4]), "b": {5, "six"}}}
+    harken.save(model, tmp_path)
+    assert harken.load(tmp_path).labels == model.labels
+
+
+def test_a_loaded_model_outlives_its_file(tmp_path):
+    model, x = harken.FeedForward(dim=64), torch.randn(1, 3, 64)
+    harken.save(model, tmp_path)
+    loaded, (file,) = harken.load(tmp_path), tmp_path.glob("*.safetensors")
+    file.write_bytes(bytes(file.stat().st_size))
+    assert loaded(x).equal(model(x))

@@ -113,3 +113,10 @@ def test_leaves_the_module_and_the_generator_alone():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check(harken.FeedForward(dim=4), **options)
+
+
+def test_a_frozen_model_keeps_the_promises():
+    report = harken.testing.check(
+        harken.freeze(harken.FeedForward(dim=64)), dim=64, skip=["export"]
+    )
+    assert "poisoned_padding" in report.passed

@@ -11,7 +11,8 @@ from harken.core.context import Context, check_window
 from harken.core.cross import CrossModule
 from harken.core.module import Module, ResizingModule, SequenceModule
 from harken.core.packed import Packed
-from harken.core.parts import apply, check_part, declared_dim, input_dim
+from harken.core.parts import apply, check_part
+from harken.core.widths import declared_dim, input_dim
 from harken.core.window import Window
 from harken.layers.positions import Positions
 
@@ -51,7 +52,9 @@ class StackBase(Module):
         self.input_dim = input_dim(nn.Sequential(*self.blocks))
         last = self.blocks[-1] if self.blocks else None
         self.dim = None if last is None else declared_dim(last, input_dim(last))
-        self.memory_dim = getattr(self.blocks[0], "memory_dim", None) if self.blocks else None
+        self.memory_dim: Any = next(
+            (b.memory_dim for b in self.blocks if hasattr(b, "memory_dim")), None
+        )
         # They may have come from a generator, and are at hand as self.blocks.
         self.arguments.pop("blocks", None)
 
@@ -94,7 +97,7 @@ class Stack(StackBase, SequenceModule):
 
 
 class CrossStack(StackBase, CrossModule):
-    """A `Stack` of `CrossModule`s, which all read the same memory.
+    """A `Stack` of `CrossModule`s, which all read the same memory. Other blocks pass it by.
 
     >>> stack = CrossStack([harken.MultiHeadAttention(dim=8, num_heads=2) for _ in range(2)])
     >>> stack(torch.randn(2, 5, 8), [5, 3], memory=torch.randn(2, 9, 8)).shape

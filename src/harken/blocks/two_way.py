@@ -77,9 +77,13 @@ class TwoWayAttention(Module):
         window: Window | None = None,
         mask: Tensor | None = None,
         bias: Tensor | None = None,
+        reverse_mask: Tensor | None = None,
         context: Context | None = None,
     ) -> tuple[Any, Any]:
-        """Each output has its input's form. A mask or a bias is ``[..., x, memory]``."""
+        """Each output has its input's form. A mask or a bias is ``[..., x, memory]``.
+
+        The way back takes their transposes, or as its mask ``reverse_mask``, ``[..., memory, x]``.
+        """
         if context is None:
             self._check_frames("memory", memory, self.memory_dim)
         first, context = self._enter(x, lengths, window, None, None, context)
@@ -88,6 +92,7 @@ class TwoWayAttention(Module):
         context = Context(recordings=context.recordings)
         y = self.attention(first, memory=second, mask=mask, bias=bias, context=context)
         mask, bias = (None if pairs is None else pairs.mT for pairs in (mask, bias))
+        mask = mask if reverse_mask is None else reverse_mask
         z = self.memory_attention(second, memory=first, mask=mask, bias=bias, context=context)
         return (
             self._finish(y, self.norm, first, x),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from harken.core.cache import Cache
@@ -15,6 +14,7 @@ from harken.core.history import History
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.recorder import Recording, active_recordings
+from harken.core.tracing import is_exporting
 from harken.core.window import FULL, Window
 
 
@@ -58,7 +58,7 @@ def _fits(pairs: Tensor, queries: Layout, keys: Layout, num_heads: int | None) -
         return False
     if pairs.dim() == 4 and num_heads is not None and pairs.shape[1] not in (1, num_heads):
         return False
-    if torch.compiler.is_exporting():  # Comparing sizes would fix them in the graph.
+    if is_exporting():  # Comparing sizes would fix them in the graph.
         return True
     return (pairs.dim() == 2 or pairs.shape[0] in (1, queries.batch_size)) and all(
         size in (layout.width, layout.longest, 1)

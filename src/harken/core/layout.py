@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from harken.core.checks import Lengths, check_sizes, lengths_tensor
+from harken.core.tracing import is_exporting
 
 T = TypeVar("T")
 
@@ -132,7 +133,7 @@ class Layout:
         if is_compiling():
             # PyTorch would refuse inputs so short that the grid has one column, so it gets more.
             layout = Layout.from_lengths(resize(self.lengths), resize(self.longest) + 2)
-            layout.width = _unguarded(width) if torch.compiler.is_exporting() else width
+            layout.width = _unguarded(width) if is_exporting() else width
         else:
             layout = Layout.from_sizes([resize(n) for n in self.sizes], self.device, width)
         layout.starts = None if self.starts is None else resize(self.starts)

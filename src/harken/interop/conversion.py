@@ -166,7 +166,7 @@ class Conversion:
             self.refuse(peer, f"its place needs a {name}")
         return peer
 
-    def unpack(self, sequence: Any, count: int) -> list[Any]:
+    def layers(self, sequence: Any, count: int) -> list[Any]:
         """The layers of a `torch.nn.Sequential` that has not been changed."""
         if len(self.expect(sequence, nn.Sequential)) != count:
             self.refuse(sequence, f"it was built with {count} layers, and has {len(sequence)}")

@@ -23,7 +23,7 @@ from harken.layers.norms import BatchNorm
 from harken.layers.positions import SinusoidalPositions
 from harken.models.seq2seq import SequenceToSequence
 
-ACTIVATIONS = (
+_ACTIVATIONS = (
     *(nn.CELU, nn.ELU, nn.GELU, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity),
     *(nn.LeakyReLU, nn.Mish, nn.ReLU, nn.ReLU6, nn.SELU, nn.SiLU, nn.Sigmoid, nn.Softplus, nn.Tanh),
 )
@@ -39,7 +39,7 @@ _FUNCTIONS: dict[Callable[..., Tensor], type[nn.Module]] = {
 }
 
 
-@converts(*ACTIVATIONS, nn.LayerNorm, nn.RMSNorm, nn.GRUCell, nn.LSTMCell, nn.RNNCell, nn.PReLU)
+@converts(*_ACTIVATIONS, nn.LayerNorm, nn.RMSNorm, nn.GRUCell, nn.LSTMCell, nn.RNNCell, nn.PReLU)
 def same(peer: Any, c: Conversion, kind: type[nn.Module] | None = None) -> Any:
     """A layer of the same class and settings."""
     if isinstance(peer, nn.PReLU) and peer.num_parameters > 1:

@@ -43,7 +43,7 @@ def _layer_norm(peer: Any, c: Conversion) -> nn.Module:
 
 @_in("norm", "ScaleNorm")
 def _scale_norm(peer: Any, c: Conversion) -> nn.Module:
-    ours = ScaleNorm(1)  # The peer keeps no width, and its eps never takes effect.
+    ours = ScaleNorm(1, min_length=peer.eps)  # The peer keeps no width.
     c.link(ours, "gain", peer, "g")
     return ours
 

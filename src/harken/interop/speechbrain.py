@@ -43,7 +43,7 @@ def _encoder_layer(peer: Any, c: Conversion) -> nn.Module:
 
 
 def _convolutions(peer: Any, c: Conversion) -> nn.Module:
-    expand, activation, project = c.unpack(peer, 3)
+    expand, activation, project = c.layers(peer, 3)
     ours = ConvolutionalFeedForward(dim=c.part(expand).input_dim)
     return c.graft(ours, expand=expand, activation=activation, project=project)
 
@@ -63,8 +63,8 @@ def _decoder_layer(peer: Any, c: Conversion) -> nn.Module:
 
 def _gated(peer: Any, c: Conversion) -> nn.Module:
     """A Conformer's convolution, less the norm before it and the dropout after it."""
-    expand, _ = c.unpack(c.expect(peer, _GATED).bottleneck, 2)
-    norm, activation, project, _ = c.unpack(peer.after_conv, 4)
+    expand, _ = c.layers(c.expect(peer, _GATED).bottleneck, 2)
+    norm, activation, project, _ = c.layers(peer.after_conv, 4)
     ours = ConformerConvolution(dim=expand.in_channels)
     ours.expand = c.part(expand, pytorch.pointwise)
     ours.depthwise = c.part(peer.conv, lambda conv, c: pytorch.convolution(conv, c, peer.causal))
@@ -78,7 +78,7 @@ def _convolution_module(peer: Any, c: Conversion) -> nn.Module:
 
 @converts(f"{TRANSFORMER}.Conformer.ConformerEncoderLayer")
 def _conformer_layer(peer: Any, c: Conversion) -> nn.Module:
-    first, last = c.unpack(peer.ffn_module1, 3), c.unpack(peer.ffn_module2, 3)
+    first, last = c.layers(peer.ffn_module1, 3), c.layers(peer.ffn_module2, 3)
     gated, mixer = peer.convolution_module, attention(peer.mha_layer, c, cross=False)
     block = ConformerBlock(
         dim=mixer.input_dim,
@@ -135,7 +135,7 @@ def _branchformer_layer(peer: Any, c: Conversion) -> nn.Module:
 
 
 @converts(f"{TRANSFORMER}.TransformerASR.TransformerASR")
-def _recogniser(peer: Any, c: Conversion) -> nn.Module:
+def _recognizer(peer: Any, c: Conversion) -> nn.Module:
     if not hasattr(peer, "encoder"):
         c.refuse(peer, "it has no encoder. Convert its decoder alone")
     # A front end may hand over frames of [bands, channels].

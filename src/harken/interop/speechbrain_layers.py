@@ -52,7 +52,7 @@ def _convolution(peer: Any, c: Conversion) -> nn.Module:
 
 @converts(f"{NNET}.attention.PositionalwiseFeedForward")
 def _feed_forward(peer: Any, c: Conversion) -> nn.Module:
-    return pytorch.feed_forward(c, *c.unpack(peer.ffn, 4))
+    return pytorch.feed_forward(c, *c.layers(peer.ffn, 4))
 
 
 @converts(f"{TRANSFORMER}.Transformer.NormalizedEmbedding")

@@ -22,11 +22,11 @@ def _conformer(peer: Any, c: Conversion) -> nn.Module:
 @converts(f"{_MODULE}.ConformerLayer")
 def _layer(peer: Any, c: Conversion) -> nn.Module:
     first, last = (
-        c.unpack(c.expect(half, f"{_MODULE}._FeedForwardModule").sequential, 6)
+        c.layers(c.expect(half, f"{_MODULE}._FeedForwardModule").sequential, 6)
         for half in (peer.ffn1, peer.ffn2)
     )
     gated = c.expect(peer.conv_module, f"{_MODULE}._ConvolutionModule")
-    expand, _, depthwise, norm, activation, project, dropout = c.unpack(gated.sequential, 7)
+    expand, _, depthwise, norm, activation, project, dropout = c.layers(gated.sequential, 7)
     convolution = c.graft(ConformerConvolution(dim=expand.in_channels), activation=activation)
     convolution.expand = c.part(expand, pytorch.pointwise)
     convolution.depthwise = c.part(depthwise, pytorch.convolution)

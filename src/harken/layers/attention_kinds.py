@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from harken import ops
-from harken.core.checks import check_choice, check_counts
+from harken.core.checks import check_choice
 from harken.core.context import Context
 from harken.core.packed import Packed
 from harken.layers.attention import MultiHeadAttention
@@ -59,8 +59,6 @@ class NystromAttention(MultiHeadAttention):
         segments: Segments = "even",
         **options: Any,
     ) -> None:
-        check_counts(num_landmarks=num_landmarks, inverse_iterations=inverse_iterations)
-        check_choice("segments", segments, ("even", "padded"))
         super().__init__(**options)
         if isinstance(self.positions, RelativePositions):
             raise ValueError(

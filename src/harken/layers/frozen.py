@@ -9,6 +9,7 @@ from torch import Tensor
 
 from harken.core.errors import Unsupported
 from harken.core.module import Configured
+from harken.core.tracing import is_exporting
 from harken.ops import frozen
 
 
@@ -40,7 +41,7 @@ class FrozenLinear(Configured):
         self.register_buffer("bias", torch.empty(out_features) if bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise Unsupported("a frozen or quantized model does not export. Export the original")
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.forward)(x)
@@ -52,27 +53,27 @@ class FrozenLinear(Configured):
         return y if x.dim() == 2 else y.view(*x.shape[:-1], self.out_features)
 
     @contextmanager
-    def unpacked(self) -> Iterator[None]:
-        self.weight = frozen.unpack(self.weight)
+    def plain_weight(self) -> Iterator[None]:
+        self.weight = frozen.plain(self.weight)
         try:
             yield
         finally:
             self.weight = frozen.prepack(self.weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        with self.unpacked():
+        with self.plain_weight():
             return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        with self.unpacked():
+        with self.plain_weight():
             super()._load_from_state_dict(*args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, True)
-        destination[f"{prefix}weight"] = frozen.unpack(self.weight)
+        destination[f"{prefix}weight"] = frozen.plain(self.weight)
 
     def __getstate__(self) -> dict[str, Any]:
-        buffers = self._buffers | {"weight": frozen.unpack(self.weight)}
+        buffers = self._buffers | {"weight": frozen.plain(self.weight)}
         return super().__getstate__() | {"_buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -47,19 +47,24 @@ class FixedBatchNorm(BatchNorm):
 class ScaleNorm(Layer):
     """Scale each frame to one learned length (Nguyen and Salazar, 2019).
 
+    ``eps`` is added to a frame's squared length, which then counts as at least ``min_length``.
+
     >>> ScaleNorm(4)(torch.tensor([3.0, 4.0, 0.0, 0.0])).detach()
     tensor([1.2000, 1.6000, 0.0000, 0.0000])
     """
 
-    def __init__(self, dim: int, *, eps: float = 1e-5) -> None:
+    def __init__(self, dim: int, *, eps: float = 1e-5, min_length: float = 0.0) -> None:
         super().__init__()
         check_counts(dim=dim)
-        self.arguments["dim"], self.eps = dim, eps
+        self.arguments["dim"], self.eps, self.min_length = dim, eps, min_length
         self.gain = nn.Parameter(torch.tensor(dim**0.5))
 
     def forward(self, x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=at_least_float32(x.dtype))
-        return (x * (self.gain * (length.square() + self.eps).rsqrt())).to(x.dtype)
+        squared = length.square() + self.eps
+        if self.min_length**2 > self.eps:
+            squared = squared.clamp(min=self.min_length**2)
+        return (x * (self.gain * squared.rsqrt())).to(x.dtype)
 
 
 class ItemNorm(SequenceModule):

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from harken import ops
 from harken.core.checks import check_choice, check_counts, check_heads, describe
+from harken.core.context import Context
 from harken.core.errors import Unsupported
-from harken.core.module import Module
+from harken.core.module import Module, SequenceModule
 from harken.core.packed import Packed
 from harken.layers.basic import Linear
 from harken.ops.dispatch import at_least_float32
@@ -37,10 +38,17 @@ class Positions(Module):
         return queries, None
 
 
-class SinusoidalPositions(Positions):
+class AddedPositions(Positions, SequenceModule):
+    """A scheme that adds to the frames, and so is a layer by itself too."""
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        return self.before_projection(x)
+
+
+class SinusoidalPositions(AddedPositions):
     """Add fixed sinusoids to the frames (Vaswani et al., 2017).
 
-    >>> SinusoidalPositions().before_projection(harken.pack([torch.zeros(2, 2)])).values
+    >>> SinusoidalPositions()(torch.zeros(1, 2, 2))[0]
     tensor([[0.0000, 1.0000],
             [0.8415, 0.5403]])
     """
@@ -50,7 +58,7 @@ class SinusoidalPositions(Positions):
         return x.with_values(x.values + table)
 
 
-class LearnedPositions(Positions):
+class LearnedPositions(AddedPositions):
     """Add a learned vector for each of the first ``max_length`` times (Gehring et al., 2017).
 
     >>> LearnedPositions(dim=8, max_length=100).embedding
@@ -60,7 +68,7 @@ class LearnedPositions(Positions):
     def __init__(self, *, dim: int, max_length: int = 2048) -> None:
         super().__init__()
         check_counts(dim=dim, max_length=max_length)
-        self.max_length = max_length
+        self.input_dim, self.max_length = dim, max_length
         self.embedding = nn.Embedding(max_length, dim)
         nn.init.normal_(self.embedding.weight, std=0.02)
 

@@ -12,7 +12,8 @@ from harken.core.context import Context
 from harken.core.errors import Unsupported
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
-from harken.core.parts import apply, check_part, declared_dim
+from harken.core.parts import apply, check_part
+from harken.core.widths import declared_dim
 from harken.layers.basic import Dropout
 
 _CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}

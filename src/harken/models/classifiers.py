@@ -8,7 +8,8 @@ from harken.core.checks import check_counts, check_instance
 from harken.core.context import Context
 from harken.core.module import ItemModule, Module, ResizingModule
 from harken.core.packed import Packed, pack
-from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
+from harken.core.parts import apply, check_part
+from harken.core.widths import check_joins, input_dim, output_dim
 from harken.layers.basic import Dropout, Linear
 from harken.layers.pooling import Pooling, PoolingName
 from harken.layers.recurrent import RecurrentEncoder
@@ -18,7 +19,7 @@ class PooledEncoder(ItemModule):
     """A front end, an encoder and a pooling: one vector for each item.
 
     Args:
-        encoder: Any encoder.
+        encoder: Any encoder. One that gives a vector for each item takes no ``pooling``.
         frontend: Turns the input into the encoder's frames: an `Embedding`, subsampling, a layer
             that treats each frame alone, or a `torch.nn.Sequential` of those.
         pooling: A `Pooling`, or the name of its mode.
@@ -42,13 +43,18 @@ class PooledEncoder(ItemModule):
     ) -> None:
         super().__init__()
         _add_encoder(self, frontend, encoder)
-        self.pooling = pooling if isinstance(pooling, Pooling) else Pooling(mode=pooling)
-        check_joins(encoder, self.pooling, ("encoder", "pooling"))
-        _check_ends(encoder, self.pooling.mode)
-        self.dim = self.pooling.output_dim(output_dim(encoder, dim))
+        self.dim = output_dim(encoder, dim)
+        self.pooling: Pooling | None = None
+        if pooling != "mean" or not isinstance(encoder, ItemModule):
+            _check_gives_frames(encoder)
+            self.pooling = pooling if isinstance(pooling, Pooling) else Pooling(mode=pooling)
+            check_joins(encoder, self.pooling, ("encoder", "pooling"))
+            _check_ends(encoder, self.pooling.mode)
+            self.dim = self.pooling.output_dim(self.dim)
 
     def compute(self, x: Packed, context: Context) -> Tensor:
-        return self.pooling(_encode(self, x, context), context=context)
+        y = _encode(self, x, context)
+        return y if self.pooling is None else self.pooling(y, context=context)
 
 
 class Classifier(PooledEncoder):
@@ -104,6 +110,7 @@ class FrameClassifier(ResizingModule):
     ) -> None:
         super().__init__()
         _add_encoder(self, frontend, encoder)
+        _check_gives_frames(encoder)
         self.dropout = Dropout(dropout)
         self.head = make_head(output_dim(encoder, dim), num_classes, head)
 
@@ -113,11 +120,14 @@ class FrameClassifier(ResizingModule):
 
 def _add_encoder(model: Module, frontend: nn.Module | None, encoder: nn.Module) -> None:
     check_instance("encoder", encoder, Module, "harken.TransformerEncoder(...)")
-    if isinstance(encoder, ItemModule):
-        raise TypeError(f"encoder must give frames, but a {type(encoder).__name__} pools them")
     check_joins(frontend, encoder, ("frontend", "encoder"))
     model.input_dim = input_dim(encoder if frontend is None else frontend)
     model.frontend, model.encoder = check_part("frontend", frontend), encoder
+
+
+def _check_gives_frames(encoder: nn.Module) -> None:
+    if isinstance(encoder, ItemModule):
+        raise TypeError(f"encoder must give frames, but a {type(encoder).__name__} pools them")
 
 
 def _check_ends(encoder: nn.Module, mode: str) -> None:
@@ -130,7 +140,7 @@ def _check_ends(encoder: nn.Module, mode: str) -> None:
         )
 
 
-def _encode(model: Any, x: Packed, context: Context) -> Packed:
+def _encode(model: Any, x: Packed, context: Context) -> Any:
     return model.encoder(apply(model.frontend, x, context), context=context)
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from harken.core.checks import Lengths, check_instance, describe
 from harken.core.module import ItemModule, Module
 from harken.core.packed import Packed, as_packed, pack
-from harken.core.parts import example_input, output_dim
+from harken.core.parts import example_input
+from harken.core.widths import output_dim
 from harken.layers.basic import Dropout
 from harken.layers.noise import ModalityDropout
 from harken.models.classifiers import PooledEncoder, classify, make_head
@@ -66,21 +67,29 @@ class LateFusion(Module):
         self,
         inputs: Mapping[str, Tensor | Packed | None],
         lengths: Mapping[str, Lengths | None] | None = None,
+        *,
+        masks: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
         """Return ``[batch, classes]``. A missing modality counts as a vector of zeros.
 
         An item lacks a modality if its length there is zero, and a batch if it is None. With one
         encoder the batch may hold any others. With more, a name that has no encoder is refused
-        if one that has is absent, since that looks like a misspelling.
+        if one that has is absent, since that looks like a misspelling. ``masks`` holds the
+        ``mask=`` of some of the encoders.
         """
         given = self._pack(inputs, {} if lengths is None else lengths)
+        masks = {} if masks is None else masks
+        check_instance("masks", masks, Mapping, "{'text': mask}")
+        if strays := [name for name in masks if name not in given]:
+            raise ValueError(f"masks names {strays}, but the modalities given are {list(given)}")
         size = next(iter(given.values())).layout.batch_size
         features, present = {}, []
         for name, encoder in self.encoders.items():
             # A missing modality runs on no frames, so that all processes stay in step.
             x = given[name] if name in given else _no_frames(encoder, size)
             present.append(x.lengths > 0)
-            features[name] = torch.where(present[-1][:, None], encoder(x), 0.0)
+            vectors = encoder(x, mask=masks.get(name))
+            features[name] = torch.where(present[-1][:, None], vectors, 0.0)
         if self.modality_dropout is not None:
             features = self.modality_dropout(features, torch.stack(present, dim=1))
         return classify(self.head, self.dropout(torch.cat(list(features.values()), dim=1)))

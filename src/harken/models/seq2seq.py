@@ -11,7 +11,8 @@ from harken.core.context import Context
 from harken.core.cross import CrossModule
 from harken.core.module import Module, Options
 from harken.core.packed import Packed, as_packed
-from harken.core.parts import apply, check_joins, check_part, input_dim, output_dim
+from harken.core.parts import apply, check_part
+from harken.core.widths import check_joins, input_dim, output_dim
 from harken.core.window import CAUSAL, Window
 from harken.layers.basic import Linear
 from harken.layers.embedding import Embedding

@@ -34,7 +34,7 @@ def prepack(weight: Tensor) -> Tensor:
     return weight
 
 
-def unpack(weight: Tensor) -> Tensor:
+def plain(weight: Tensor) -> Tensor:
     """The reverse of `prepack`."""
     if not weight.is_mkldnn:
         return weight
@@ -47,7 +47,7 @@ def frozen_linear(
     """``activation(x @ weight.T + bias)`` for ``[rows, features]``, without gradients."""
     rows, x = x.shape[0], x.detach()
     if not (weight.is_mkldnn and rows and x.is_cpu):
-        dense = unpack(weight)
+        dense = plain(weight)
         dense = dense if scale is None else (dense * scale[:, None]).to(x.dtype)
         return _activate(F.linear(x, dense, bias), activation)
     if scale is not None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from harken.core.packed import Packed
+from harken.core.tracing import is_exporting
 from harken.ops.dispatch import is_plain_cpu
 
 State = tuple[Tensor, ...]
@@ -38,7 +39,7 @@ def scan(
     Every tensor has the batch as its first axis. An item that has ended leaves the batch.
     """
     layout = x.layout
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return _scan_traced(step, x, state, constants)
     sizes = layout.sizes
     order = sorted(range(len(sizes)), key=lambda item: -sizes[item])

@@ -1,10 +1,12 @@
 """Nyström attention (Xiong et al., 2021): two thin attentions, joined by a small inverse."""
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+from harken.core.checks import check_choice, check_counts
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.ops.attention import Task, attend
@@ -13,12 +15,17 @@ from harken.ops.dispatch import at_least_float32, no_autocast
 Segments = Literal["even", "padded"]
 
 
-class Nystrom(NamedTuple):
+@dataclass(frozen=True)
+class Nystrom:
     """The approximation's settings, which `NystromAttention` describes."""
 
     num_landmarks: int
     iterations: int
     segments: Segments
+
+    def __post_init__(self) -> None:
+        check_counts(num_landmarks=self.num_landmarks, inverse_iterations=self.iterations)
+        check_choice("segments", self.segments, get_args(Segments))
 
 
 def attend_nystrom(

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from harken.core.packed import Packed
+from harken.core.tracing import is_exporting
 from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
 from harken.ops.gru import run_gru
 from harken.ops.items import State, scan
@@ -31,7 +32,7 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
     needs_packing = lstm and layer.bidirectional and state is not None
     if state is None:
         state = x.values.new_zeros(1 + lstm, len(ends), layout.batch_size, layer.hidden_size)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return _recur_traced(x, weights, state)
     if torch.compiler.is_compiling():  # PyTorch compiles no recurrent kernel.
         return torch.compiler.disable(recur)(x, layer, state)

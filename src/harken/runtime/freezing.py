@@ -137,7 +137,7 @@ def _frozen(layer: Any, int8: bool, activation: str | None, factors: Tensor | No
             int8=int8,
             activation=getattr(layer, "activation", None) or activation,
         )
-    weight = frozen.unpack(layer.weight.data if isinstance(layer, nn.Linear) else layer.weight)
+    weight = frozen.plain(layer.weight.data if isinstance(layer, nn.Linear) else layer.weight)
     if int8:
         weight, ours.scale = frozen.quantize_rows(weight if factors is None else weight * factors)
     packed = frozen.prepack(weight)

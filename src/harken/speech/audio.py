@@ -63,7 +63,7 @@ def opened(audio: Audio, sample_rate: int) -> Iterator[Iterable[Tensor]]:
     if isinstance(audio, tuple) and len(audio) == 2:
         samples, rate = _channels_first(audio[0]), audio[1]
         check_counts(sample_rate=rate)
-        _check_rate(rate, audio)
+        _check_rate(rate := int(rate), audio)
         pieces = samples.split(rate, dim=1) if samples.numel() else ()
         same = rate == sample_rate
         yield (
@@ -125,7 +125,7 @@ def _resampled(frames: Iterable[Any], sample_rate: int) -> Iterator[Tensor]:
         # Files that were joined end to end change their form on the way.
         if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
             yield from converted(None)
-            resampler = av.AudioResampler("flt", frame.layout, sample_rate)
+            resampler = av.AudioResampler("flt", frame.layout, int(sample_rate))
         frame.pts = None
         yield from converted(frame)
     yield from converted(None)

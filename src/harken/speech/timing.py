@@ -1,6 +1,7 @@
 """Fit word times to the sound. Attention runs on through pauses, and CTC marks a word briefly."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -37,7 +38,7 @@ def fitted(words: Sequence[Word], segment: Segment, sample_rate: int) -> list[Wo
             start -= 1
         while stop < latest and levels[stop] > quiet:
             stop += 1
-        result.append(Word(word.text, time(start), time(taken := stop)))
+        result.append(replace(word, start=time(start), end=time(taken := stop)))
     return result
 
 

@@ -4,7 +4,7 @@ import html
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harken.core.extras import require
@@ -14,11 +14,15 @@ _CUE_CHARACTERS, _CUE_SECONDS, _CUE_PAUSE = 42, 6.0, 0.8
 
 @dataclass(frozen=True)
 class Word:
-    """A word with its punctuation, and its times in seconds."""
+    """A word with its punctuation, and its times in seconds.
+
+    ``joined`` says that no space comes before it, as within Chinese and Japanese.
+    """
 
     text: str
     start: float
     end: float
+    joined: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def words_from(tokenizer: Any, tokens: Iterable[tuple[int, float, float]]) -> li
     """Join tokens, each with its start and end, to words. Special tokens give no text."""
     decoder = require("tokenizers.decoders", "speech").DecodeStream(skip_special_tokens=True)
     words: list[Word] = []
-    apart, since = True, None
+    spaced, since = False, None
     for token, start, end in tokens:
         since = start if since is None else since
         # A character may take several tokens.
@@ -82,15 +86,16 @@ def words_from(tokenizer: Any, tokens: Iterable[tuple[int, float, float]]) -> li
             continue
         for character in piece:
             if character.isspace() or unicodedata.category(character) == "Cc":
-                apart = True
-            elif apart or (_is_unspaced(character) and character.isalpha()):
-                words.append(Word(character, round(since, 3), round(end, 3)))
-                apart = False
+                spaced = True
+            elif spaced or not words or (_is_unspaced(character) and character.isalpha()):
+                joined = not spaced and _is_unspaced(character)
+                words.append(Word(character, round(since, 3), round(end, 3), joined))
+                spaced = False
             else:
                 # Punctuation takes no time, so the pause after a word is not a part of it.
                 last = words.pop()
                 stop = round(end, 3) if character.isalnum() else last.end
-                words.append(Word(last.text + character, last.start, stop))
+                words.append(replace(last, text=last.text + character, end=stop))
         since = None
     return words
 
@@ -101,7 +106,7 @@ def _is_unspaced(character: str) -> bool:
 
 
 def _join(words: Sequence[Word]) -> str:
-    text = "".join(("" if _is_unspaced(w.text[:1] or " ") else " ") + w.text for w in words)
+    text = "".join(("" if word.joined else " ") + word.text for word in words)
     return " ".join(text.split())
 
 

@@ -14,6 +14,7 @@ from harken.core.module import ResizingModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording
 from harken.models.seq2seq import SequenceToSequence
+from harken.ops.dispatch import at_least_float32
 from harken.runtime.decoding import Decoding
 from harken.runtime.search import Hypothesis, Search
 from harken.speech.alignment import align
@@ -47,9 +48,7 @@ class WhisperFeatures(ResizingModule):
                 "Cut the item, or use transcribe"
             )
         grid = x.padded(size)
-        grid = F.pad(
-            grid.to(torch.promote_types(grid.dtype, torch.float32)), (2 * _HOP, _HOP), "reflect"
-        )
+        grid = F.pad(grid.to(at_least_float32(grid.dtype)), (2 * _HOP, _HOP), "reflect")
         levels = (self.mel(grid)[0][:, 2:-1] / math.log(10)).clamp(min=-10)
         levels = torch.maximum(levels, levels.amax((1, 2), keepdim=True) - 8)
         return pack(((levels + 4) / 4).to(x.values.dtype))

@@ -12,7 +12,6 @@ from harken.blocks.stack import CrossStack, Stack
 from harken.core.errors import Unsupported
 from harken.core.module import Configured
 from harken.core.window import Window
-from harken.interop.pytorch import ACTIVATIONS
 from harken.layers.basic import Dropout, Linear
 from harken.layers.frozen import FrozenLinear
 from harken.layers.norms import BatchNorm, FixedBatchNorm
@@ -20,16 +19,19 @@ from harken.layers.norms import BatchNorm, FixedBatchNorm
 Json = dict[str, Any]
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+# A part of the format: a class that has been listed here stays.
 _TORCH = (
     *(nn.BatchNorm1d, nn.Dropout, nn.Embedding, nn.Flatten, nn.GLU, nn.GRU, nn.GRUCell, nn.LSTM),
     *(nn.LSTMCell, nn.LayerNorm, nn.Linear, nn.LogSoftmax, nn.PReLU, nn.RMSNorm, nn.RNNCell),
-    *(nn.Softmax, *ACTIVATIONS, *_CONTAINERS),
+    *(nn.CELU, nn.ELU, nn.GELU, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity, nn.Mish),
+    *(nn.LeakyReLU, nn.ReLU, nn.ReLU6, nn.SELU, nn.SiLU, nn.Sigmoid, nn.Softmax, nn.Softplus),
+    *(nn.Tanh, *_CONTAINERS),
 )
 # These take *args, and hand them to a base class.
 _SIGNATURES: dict[type, type] = {nn.LSTM: nn.RNNBase, nn.GRU: nn.RNNBase, FixedBatchNorm: BatchNorm}
 
 
-def describe(model: nn.Module) -> Json:
+def description_of(model: nn.Module) -> Json:
     """Raises `Unsupported` if building from the result would not give the same model."""
     description: Json = {"module": _encode(model), "replaced": {}, "settings": {}}
     tokenizer = getattr(model, "tokenizer", None)
@@ -70,6 +72,10 @@ def unwrapped(model: Any) -> Any:
     while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         (model,) = model.children()
     return model
+
+
+def is_tokenizer(value: Any) -> bool:
+    return type(value).__module__ == "tokenizers"
 
 
 def plain_name(name: str) -> str:
@@ -134,7 +140,7 @@ def _origin(module: nn.Module | None) -> Any:
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(k, str) and _is_plain(v) for k, v in value.items())
+        return all(_is_plain(k) and _is_plain(v) for k, v in value.items())
     if isinstance(value, list | tuple | set):
         return all(map(_is_plain, value))
     return isinstance(value, Real | str | Window | None)
@@ -156,13 +162,19 @@ def _encode(value: Any) -> Any:
         return value
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    if isinstance(value, list | tuple | set):
-        return [_encode(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    if isinstance(value, list):
+        return [_encode(item) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value))}
+    if isinstance(value, set):
+        return {"set": _encode(sorted(value, key=repr))}
     if isinstance(value, Window):
         return {"window": [value.left, value.right, value.chunk]}
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        return {"pairs": _encode([list(pair) for pair in value.items()])}
     if isinstance(value, Mapping):
         return {"mapping": {key: _encode(item) for key, item in value.items()}}
-    if type(value).__module__ == "tokenizers":
+    if is_tokenizer(value):
         return {"tokenizer": True}
     value = unwrapped(value)
     name = _name(type(value))
@@ -182,6 +194,9 @@ def _build(value: Any, tokenizer: Callable[[], Any]) -> Any:
             return [decode(item) for item in value] if isinstance(value, list) else value
         if "window" in value:
             return Window(*value["window"])
+        for name, kind in (("tuple", tuple), ("set", set), ("pairs", dict)):
+            if name in value:
+                return kind(decode(value[name]))
         if "class" not in value:
             return tokenizer() if "tokenizer" in value else each(value["mapping"])
         if value["class"] not in classes:

@@ -12,7 +12,7 @@ from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.core.extras import require
 from harken.interop.checkpoints import check_family, load_checkpoint
-from harken.interop.checkpoints.folder import Settings, read_json, read_tokenizer, read_weights
+from harken.interop.checkpoints.files import Settings, read_json, read_tokenizer, read_weights
 from harken.store.description import build, plain_name, unwrapped
 from harken.store.saving import FORMAT, INDEX, STORED
 
@@ -111,7 +111,7 @@ def _download(name: str | os.PathLike[str]) -> Path:
         files = ["*.json", "model.safetensors", "model-*.safetensors", "weights-*.safetensors"]
         return Path(hub.snapshot_download(name, allow_patterns=files))
     except (OSError, hub.errors.EntryNotFoundError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())
         raise FileNotFoundError(
             f"{name} is no folder, and the hub did not give it: {cause}"
         ) from None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
-from harken.store.description import describe, plain_name, unwrapped
+from harken.store.description import description_of, is_tokenizer, plain_name, unwrapped
 
 FORMAT, INDEX = 1, "harken.json"
 STORED = re.compile(r"(weights-[0-9a-f]{12}\.safetensors|tokenizer-[0-9a-f]{12}\.json)")
@@ -33,7 +33,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     ]
     index: dict[str, Any] = {"format": FORMAT, "shared": shared, "frozen": frozen}
     try:
-        index["model"] = describe(model)
+        index["model"] = description_of(model)
     except Unsupported as reason:
         index |= {"model": None, "reason": str(reason)}
     folder.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             return name
 
         index["weights"] = put("weights-{}.safetensors", lambda path: save_file(weights, path))
-        if type(tokenizer := getattr(model, "tokenizer", None)).__module__ == "tokenizers":
+        if is_tokenizer(tokenizer := getattr(model, "tokenizer", None)):
             index["tokenizer"] = put("tokenizer-{}.json", lambda path: tokenizer.save(str(path)))  # type: ignore[union-attr]
         put(INDEX, lambda path: path.write_text(json.dumps(index, indent=1), "utf-8"))
     for name in set(STORED.findall(old)) - {index["weights"], index.get("tokenizer")}:

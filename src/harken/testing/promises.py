@@ -63,7 +63,7 @@ def poisoned_padding(subject: Subject) -> None:
         torch.manual_seed(0)
         outputs = subject.run(module, subject.batch(items, fill, extra=3))
         grads = _gradients(subject, module, items, fill, extra=3)
-        return [*outputs, *grads.values(), *module.buffers()]
+        return [*outputs, *grads.values(), *module.state_dict().values()]
 
     for training in (False, True):
         clean = results(training, 0.0)
@@ -204,8 +204,9 @@ def _gradients(
     # Not a plain sum, whose gradient through a final norm is zero.
     loss = torch.stack([y.sin().sum() for y in subject.run(module, call)]).sum()
     if not loss.requires_grad:
-        return {name: torch.zeros_like(x) for name, x in sources.items()}
-    grads = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
+        grads = tuple(map(torch.zeros_like, sources.values()))
+    else:
+        grads = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
     return {
         name: torch.cat([row[: len(item[name])] for row, item in zip(grad, items, strict=True)])
         if name in items[0]

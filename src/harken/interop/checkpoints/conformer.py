@@ -7,7 +7,7 @@ from torch import nn
 
 from harken.blocks.conformer import ConformerBlock
 from harken.blocks.stack import Stack
-from harken.interop.checkpoints.folder import Settings
+from harken.interop.checkpoints.files import Settings
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.convolution import ConformerConvolution
 from harken.layers.feed_forward import FeedForward

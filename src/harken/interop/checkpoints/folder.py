@@ -1,79 +1,17 @@
 """Read a Hugging Face folder, and name whatever it lacks."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from harken.core.errors import Unsupported
-from harken.core.extras import require
+from harken.interop.checkpoints.files import Settings, read_json, read_tokenizer, read_weights
 
 M = TypeVar("M", bound=nn.Module)
-
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}
-
-
-class Settings(dict[str, Any]):
-    """A JSON object that names its file in errors."""
-
-    source: str
-
-    def __missing__(self, key: str) -> Any:
-        raise ValueError(f"{self.source} lacks {key!r}")
-
-    def expect(self, **values: Any) -> None:
-        """Refuse a variant that the builder does not make. A missing entry has its usual value."""
-        for key, value in values.items():
-            if self.get(key, value) != value:
-                raise Unsupported(f"{self.source} has {key}={self[key]!r}; only {value!r} loads")
-
-    def activation(self, key: str) -> str:
-        if self[key] not in _ACTIVATIONS:
-            raise Unsupported(f"{self.source} has {key}={self[key]!r}, which harken lacks")
-        return _ACTIVATIONS[self[key]]
-
-
-def read_json(path: Path, name: str) -> Settings:
-    def settings(entries: dict[str, Any]) -> Settings:
-        result = Settings(entries)
-        result.source = f"{path.name} of {name}"
-        return result
-
-    try:
-        result = json.loads(existing(path, name).read_bytes(), object_hook=settings)
-    except ValueError as error:
-        raise ValueError(f"{path.name} of {name} is damaged: {error}") from None
-    if not isinstance(result, Settings):
-        raise ValueError(f"{path.name} of {name} is not a JSON object")
-    return result
-
-
-def read_weights(path: Path, name: str) -> dict[str, Tensor]:
-    """The tensors map the file, so nothing is held twice. Writing to them leaves it as it is."""
-    try:
-        return load_file(existing(path, name))
-    except SafetensorError as error:
-        raise ValueError(f"{path.name} of {name} is cut off or damaged: {error}") from None
-
-
-def read_tokenizer(path: Path, name: str) -> Any:
-    kind, text = require("tokenizers", "speech").Tokenizer, existing(path, name).read_bytes()
-    try:
-        return kind.from_buffer(text)
-    except ValueError as error:
-        raise ValueError(f"{path.name} of {name} is damaged: {error}") from None
-
-
-def existing(path: Path, name: str) -> Path:
-    if not path.is_file():
-        raise FileNotFoundError(f"{name} has no {path.name}")
-    return path
 
 
 class Checkpoint:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from harken.core.checks import check_choice
 from harken.core.packed import Packed
+from harken.core.tracing import is_exporting
 from harken.ops.attention.autograd import attend_tiles
 from harken.ops.attention.cached import attend_cached, cache_keys
 from harken.ops.attention.grid import attend_grid
@@ -75,7 +76,7 @@ def _choose(
 ) -> Callable[..., Tensor] | None:
     """The route that skips the padding, or None for the grid."""
     pairwise = task.mask is not None or task.bias is not None or task.observe or task.extra
-    if pairwise or _route == "grid" or torch.compiler.is_exporting():
+    if pairwise or _route == "grid" or is_exporting():
         return None
     if _route == "packed" and suits_varlen(queries, keys, values, task):
         return attend_varlen

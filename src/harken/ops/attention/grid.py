@@ -11,6 +11,7 @@ from torch import Tensor
 from harken.core.layout import Layout
 from harken.core.masks import with_four_axes
 from harken.core.packed import Packed
+from harken.core.tracing import is_exporting
 from harken.ops.attention.task import Relative, Task
 from harken.ops.dispatch import at_least_float32, is_transformed, no_autocast
 from harken.ops.dropout import dropout
@@ -50,7 +51,7 @@ def attend_grid(
 
 def _suits_fused(q: Tensor, bias: Tensor | None, task: Task) -> bool:
     # Runtimes disagree on a row with no visible key, so an exported graph spells that case out.
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return False
     # The kernels would round the bias to the queries' type, and lack rules for torch.func.
     if is_transformed() or (task.bias is not None and task.bias.dtype.itemsize > q.dtype.itemsize):
