@@ -7,7 +7,7 @@ import torch.utils.flop_counter
 from torch.testing import assert_close
 
 from harken import ops
-from harken.ops.dispatch import round_rows
+from harken.ops.rounding import round_rows
 
 routes = sys.modules["harken.ops.linear"]
 TOLERANCE = {"atol": 2e-3, "rtol": 1e-4}

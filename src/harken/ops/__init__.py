@@ -3,6 +3,7 @@
 from harken.ops.attention import Relative, Task, attend, attend_cached, attention_route, cache_keys
 from harken.ops.convolve import convolve
 from harken.ops.dropout import dropout
+from harken.ops.heap import keep_freed_blocks
 from harken.ops.items import State, map_items, scan
 from harken.ops.linear import linear
 from harken.ops.nystrom import Nystrom, attend_nystrom
@@ -24,6 +25,7 @@ __all__ = [
     "cache_keys",
     "convolve",
     "dropout",
+    "keep_freed_blocks",
     "linear",
     "map_items",
     "masked_softmax",
@@ -34,3 +36,5 @@ __all__ = [
     "sinusoid_range",
     "sinusoids",
 ]
+
+keep_freed_blocks()

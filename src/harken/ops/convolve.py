@@ -9,8 +9,9 @@ from torch import Tensor
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.window import FULL, Time, Window
-from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
+from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.linear import linear
+from harken.ops.rounding import round_rows
 
 
 class _Line(NamedTuple):

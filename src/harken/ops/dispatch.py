@@ -66,15 +66,3 @@ def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
     return call
-
-
-def round_rows(rows: int, *, down: bool = False) -> int:
-    """Round more than 32 rows up, or down, to one of eight sizes per doubling.
-
-    oneDNN builds and keeps a kernel for each shape that it meets. With new lengths on every
-    step, that costs milliseconds per call and gigabytes per run.
-    """
-    # Multiples of 500 are few, and models of a fixed length have them on every call.
-    exact = rows <= 32 or (rows % 500 == 0 and rows <= 4000)
-    step = 1 if exact else max(1 << (rows.bit_length() - 4), 16)
-    return (rows // step if down else -(-rows // step)) * step

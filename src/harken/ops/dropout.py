@@ -48,8 +48,7 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, row_seeds: Tensor, column_seeds: Tensor, p: float) -> Tensor:
         ctx.mask = (row_seeds, column_seeds, p)
-        factors = dropout_factors(*ctx.mask)
-        return factors.mul_(x) if x.dtype == factors.dtype else (x * factors).to(x.dtype)
+        return dropout_factors(*ctx.mask).to(x.dtype).mul_(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harken.ops.dispatch import round_rows
+from harken.ops.rounding import round_rows, with_filler
 
 # oneDNN's name and algorithm for each activation that it can fuse.
 FUSED = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
@@ -53,19 +53,10 @@ def frozen_linear(
     if scale is not None:
         return _integer_product(x.float(), weight, scale.float(), bias, activation).to(x.dtype)
     name, algorithm = FUSED[activation]
-    y = torch.ops.mkldnn._linear_pointwise(_rounded(x.float()), weight, bias, name, [], algorithm)
+    y = torch.ops.mkldnn._linear_pointwise(
+        with_filler(x.float()), weight, bias, name, [], algorithm
+    )
     return y if len(y) == rows else y[:rows]
-
-
-def _rounded(x: Tensor) -> Tensor:
-    """More rows, whose results are dropped. The output of the last product still has its own."""
-    (rows, width), wanted = x.shape, round_rows(len(x))
-    if wanted == rows:
-        return x
-    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
-    if x.is_contiguous() and room >= wanted * width:
-        return x.as_strided((wanted, width), (width, 1))
-    return torch.cat([x, x.new_zeros(wanted - rows, width)])
 
 
 def _integer_product(

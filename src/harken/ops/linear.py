@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
+from harken.ops.dispatch import is_plain_cpu, needs_gradient
+from harken.ops.rounding import has_filler, round_rows, with_filler
 
 # Below these sizes, oneDNN's cost per call outweighs its gain.
 _ONEDNN_MIN_MULTIPLICATIONS = 1 << 23
@@ -25,7 +26,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     ``torch.backends.mkldnn.enabled = False`` switches those routes off.
     """
-    if torch.compiler.is_compiling() or x.dim() != 2 or not _is_amd():
+    if torch.compiler.is_compiling() or x.dim() != 2 or not x.is_cpu:
+        return F.linear(x, weight, bias)
+    if x.itemsize == 2 or torch.is_autocast_enabled("cpu"):
+        return _half_product(x, weight, bias)
+    if not _is_amd():
         return F.linear(x, weight, bias)
     rows, weights = x.shape[0], weight.numel()
     large = rows * weights >= _ONEDNN_MIN_MULTIPLICATIONS
@@ -109,6 +114,17 @@ def _is_plain_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
+def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In 16 bits `F.linear` runs on oneDNN itself, so it needs a round number of rows too."""
+    rows = x.shape[0]
+    if round_rows(rows) == rows or not (is_plain_cpu(x, weight) and torch.backends.mkldnn.enabled):
+        return F.linear(x, weight, bias)
+    # Filler that holds anything would reach the weight's gradient.
+    training = needs_gradient(x, weight, bias)
+    filled = F.pad(x, (0, 0, 0, round_rows(rows) - rows)) if training else with_filler(x)
+    return F.linear(filled, weight, bias)[:rows]
+
+
 def _split_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:
     """Give each thread its own slice of the weight, as one product of a batch."""
     factors = x.expand(parts, -1, -1), weight.reshape(parts, -1, x.shape[1]).mT
@@ -128,13 +144,14 @@ def _multiply(
         return F.linear(x, weight, bias)
     if summed:
         return _onednn(x[:, :most], weight[:, :most]).addmm_(x[:, most:], weight[:, most:].T)
-    if most == frames:
-        return _onednn(x, weight, bias)
     # To reach a round number of rows, copy the narrower of the input and the output.
-    if weight.shape[0] < weight.shape[1] and frames > _SPLIT_MAX_ROWS:
+    if (
+        weight.shape[0] < weight.shape[1]
+        and frames > max(most, _SPLIT_MAX_ROWS)
+        and not has_filler(x)
+    ):
         return torch.cat([_onednn(x[:most], weight, bias), F.linear(x[most:], weight, bias)])
-    filler = x.new_zeros(round_rows(frames) - frames, x.shape[1])
-    return _onednn(torch.cat([x, filler]), weight, bias).resize_(frames, weight.shape[0])
+    return _onednn(with_filler(x), weight, bias).resize_(frames, weight.shape[0])
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

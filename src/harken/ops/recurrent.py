@@ -7,10 +7,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from harken.core.packed import Packed
 from harken.core.tracing import is_exporting
-from harken.ops.dispatch import is_plain_cpu, needs_gradient, round_rows
+from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.gru import run_gru
 from harken.ops.items import State, scan
 from harken.ops.pooling import pool
+from harken.ops.rounding import round_rows
 from harken.ops.steps import steps_of
 
 # Drives a gate's sigmoid to exactly zero or one, and fits float16.

@@ -103,10 +103,15 @@ def _visible(rows: Layout, columns: Layout, task: Task) -> Tensor | None:
 
 def _relative_term(relative: Relative, rows: Layout, columns: Layout, task: Task) -> Tensor:
     queries = rows.pad(relative.queries * task.scale)
+    table, index = relative.table.permute(1, 2, 0), _kept(_table_rows, rows, columns, task)
+    if is_exporting() and rows is columns:
+        # ONNX has no views: each transposed score and each expanded index would be a copy.
+        cells = index[0, 0] + table.shape[2] * torch.arange(rows.longest, device=rows.device)[:, None]
+        scores = (queries.transpose(1, 2) @ table).flatten(2)
+        return scores.index_select(2, cells.flatten()).unflatten(2, cells.shape)
     # One product per head. Broadcasting would copy the table for each item.
-    scores = torch.bmm(queries.flatten(0, 1).transpose(0, 1), relative.table.permute(1, 2, 0))
+    scores = torch.bmm(queries.flatten(0, 1).transpose(0, 1), table)
     scores = scores.unflatten(1, queries.shape[:2]).transpose(0, 1)
-    index = _kept(_table_rows, rows, columns, task)
     return scores.gather(-1, index.expand(*scores.shape[:2], -1, -1))
 
 

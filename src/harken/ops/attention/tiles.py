@@ -10,9 +10,10 @@ from torch import Tensor
 
 from harken.ops import frozen
 from harken.ops.attention.plan import Tile
-from harken.ops.dispatch import round_rows, without_autocast
+from harken.ops.dispatch import without_autocast
 from harken.ops.dropout import dropout_factors
 from harken.ops.linear import has_fast_products
+from harken.ops.rounding import round_rows
 
 # From this many frames on, attention gains more from faster products than from fusing them.
 LONG_ITEM = 1024

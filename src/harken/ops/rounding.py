@@ -1,0 +1,32 @@
+"""Few row counts, for oneDNN.
+
+It builds and keeps a kernel for each shape that it meets. With new lengths on every step, that
+costs milliseconds per call and gigabytes per run.
+"""
+
+import torch
+from torch import Tensor
+
+
+def round_rows(rows: int, *, down: bool = False) -> int:
+    """Round more than 32 rows up, or down, to one of eight sizes per doubling."""
+    # Multiples of 500 are few, and models of a fixed length have them on every call.
+    exact = rows <= 32 or (rows % 500 == 0 and rows <= 4000)
+    step = 1 if exact else max(1 << (rows.bit_length() - 4), 16)
+    return (rows // step if down else -(-rows // step)) * step
+
+
+def with_filler(x: Tensor) -> Tensor:
+    """A matrix with a round number of rows. The filler holds anything: drop its results."""
+    (rows, width), wanted = x.shape, round_rows(x.shape[0])
+    if wanted == rows:
+        return x
+    if has_filler(x):
+        return x.as_strided((wanted, width), (width, 1))
+    return torch.cat([x, x.new_zeros(wanted - rows, width)])
+
+
+def has_filler(x: Tensor) -> bool:
+    """Whether `with_filler` needs no copy, as for the output of the last product."""
+    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
+    return room >= round_rows(x.shape[0]) * x.shape[1] and x.is_contiguous() and not x.requires_grad
