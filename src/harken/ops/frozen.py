@@ -1,6 +1,7 @@
 """Products with weights that no longer change: laid out ahead for oneDNN, in float32 or int8."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _BLOCK = 1 << 18
 
 def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return int8 weights and a float32 scale for each output."""
-    scale = weight.float().abs().amax(1).clamp(min=1e-30) / 127
+    scale = torch.maximum(weight.amax(1), -weight.amin(1)).float().clamp(min=1e-30) / 127
     return (weight / scale[:, None]).round_().to(torch.int8), scale
 
 
@@ -64,27 +65,29 @@ def _integer_product(
 ) -> Tensor:
     """Each row has a scale of its own, which keeps the items independent."""
     rows, levels = x.shape[0], _levels()
-    steps = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
+    steps = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_())
     steps = steps.clamp_(min=1e-30).div_(levels)
+    # From 2**23 on, a float's last bits count whole numbers: the sum rounds, and ends in its code.
+    zero = x.new_full(x.shape[1:], 2**23 + levels + 1)
     codes = torch.empty(round_rows(rows), x.shape[1], dtype=torch.uint8)
-    # Half a step more than the zero point turns the cast's truncation into rounding.
-    inverses = steps.reciprocal()
-    for part in _blocks(x):
-        codes[part] = (x[part] * inverses[part]).add_(levels + 1.5)
+    for block, inverses, target in _blocks(x, steps.reciprocal(), codes[:rows]):
+        target.copy_(torch.addcmul(zero, block, inverses).view(torch.int32))
     zeros = torch.zeros(len(scale), dtype=torch.long)
     y = torch.ops.onednn.qlinear_pointwise(
         codes, 1.0, levels + 1, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )[:rows]
-    for part in _blocks(y):
-        block = y[part].mul_(steps[part])
-        _activate(block if bias is None else block.add_(bias), activation)
+    for block, step in _blocks(y, steps):
+        scaled = block.mul_(step) if bias is None else torch.addcmul(bias, block, step, out=block)
+        _activate(scaled, activation)
     return y
 
 
-def _blocks(x: Tensor) -> list[slice]:
+def _blocks(*matrices: Tensor) -> Iterable[tuple[Tensor, ...]]:
     """Rows that stay in the processor's cache from one pass over them to the next."""
-    size = max(_BLOCK // x.shape[1], 1)
-    return [slice(first, min(first + size, len(x))) for first in range(0, len(x), size)]
+    size = max(_BLOCK // matrices[0].shape[1], 1)
+    if matrices[0].shape[0] <= size:
+        return [matrices]
+    return zip(*(x.split(size) for x in matrices), strict=True)
 
 
 def _activate(y: Tensor, activation: str | None) -> Tensor:

@@ -25,8 +25,9 @@ from harken.speech.timing import fitted
 from harken.speech.transcripts import Word, words_from
 
 _RATE, _HOP = 16_000, 160
-# Numbers in a batch's cached keys and values.
-_BATCH_CACHE = 80_000_000
+# Numbers in a batch's cached keys and values, and in one layer's keys: a tensor of over 32 MiB
+# always lies on fresh pages, which take longer to fault in than to compute.
+_BATCH_CACHE, _LAYER_CACHE = 80_000_000, 6_000_000
 # Probabilities of no speech, above which it is doubtful and unlikely.
 _NO_SPEECH, _SURELY_NO_SPEECH = 0.6, 0.75
 
@@ -104,9 +105,10 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
 
     def limits(self, beams: int) -> Limits:
         frames = self.encoder.positions.max_length
-        cache = 2 * len(self.decoder.blocks) * self.decoder.dim * (frames + 200 * beams)
+        keys = self.decoder.dim * (frames + 200 * beams)
+        items = min(_BATCH_CACHE // (2 * len(self.decoder.blocks) * keys), _LAYER_CACHE // keys)
         size = 2 * frames * _HOP
-        return Limits(size, 0, 2 * _HOP, max(_BATCH_CACHE // cache, 1) * size, size)
+        return Limits(size, 0, 2 * _HOP, max(items, 1) * size, size)
 
     def recognize(self, batch: Sequence[tuple[Job, Segment]], beams: int) -> list[list[Word]]:
         inputs = (pack([self._to_weights(segment.samples, cast=True)]) for _, segment in batch)

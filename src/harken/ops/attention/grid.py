@@ -106,7 +106,9 @@ def _relative_term(relative: Relative, rows: Layout, columns: Layout, task: Task
     table, index = relative.table.permute(1, 2, 0), _kept(_table_rows, rows, columns, task)
     if is_exporting() and rows is columns:
         # ONNX has no views: each transposed score and each expanded index would be a copy.
-        cells = index[0, 0] + table.shape[2] * torch.arange(rows.longest, device=rows.device)[:, None]
+        cells = (
+            index[0, 0] + table.shape[2] * torch.arange(rows.longest, device=rows.device)[:, None]
+        )
         scores = (queries.transpose(1, 2) @ table).flatten(2)
         return scores.index_select(2, cells.flatten()).unflatten(2, cells.shape)
     # One product per head. Broadcasting would copy the table for each item.

@@ -8,15 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harken.ops import frozen
 from harken.ops.attention.plan import Tile
 from harken.ops.dispatch import without_autocast
 from harken.ops.dropout import dropout_factors
-from harken.ops.linear import has_fast_products
+from harken.ops.linear import has_fast_products, linear
 from harken.ops.rounding import round_rows
 
 # From this many frames on, attention gains more from faster products than from fusing them.
-LONG_ITEM = 1024
+LONG_ITEM = 768
 _ROWS = 500
 
 
@@ -75,15 +74,14 @@ def forward_fused(x: Operands, tiling: Tiling) -> Tensor:
 def _attend_long(q: Tensor, k: Tensor, v: Tensor, scale: float, output: Tensor) -> None:
     """Head by head on `linear`, whose products may be far faster than those of the fused kernel."""
     size = k.shape[1]
-    filler = round_rows(size) - size
-    hidden = F.pad(k.new_zeros(size), (0, filler), value=-math.inf)
-    k, v = (F.pad(t, (0, 0, 0, filler)) if filler else t for t in (k * scale, v))
+    hidden = F.pad(k.new_zeros(size), (0, round_rows(size) - size), value=-math.inf)
+    keys, values = k.new_zeros(2, len(hidden), k.shape[2])
     for head in range(len(q)):
-        keys, values = frozen.prepack(k[head]), frozen.prepack(v[head].T)
+        torch.mul(k[head], scale, out=keys[:size])
+        values[:size] = v[head]
         for block, target in zip(q[head].split(_ROWS), output[head].split(_ROWS), strict=True):
-            scores = frozen.frozen_linear(block.contiguous(), keys, None, hidden, None)
-            weights = torch.softmax(scores, -1, out=scores)
-            target.copy_(frozen.frozen_linear(weights, values, None, None, None))
+            scores = linear(block, keys, hidden)
+            target.copy_(linear(torch.softmax(scores, -1, out=scores), values.T))
 
 
 @without_autocast
