@@ -1,6 +1,7 @@
 """Time harken, a peer and the floor in turns, on inputs that none of them has seen."""
 
 import functools
+import os
 import platform
 import random
 import statistics
@@ -91,7 +92,10 @@ def import_seconds() -> float:
         "import time, torch; t = time.perf_counter(); import harken; print(time.perf_counter() - t)"
     )
     command = [sys.executable, "-c", code]
-    return statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+    compiled = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # As after pip install.
+    return statistics.median(
+        float(subprocess.check_output(command, env=compiled)) for _ in range(5)
+    )
 
 
 def flops_per_second(dtype: torch.dtype) -> float:

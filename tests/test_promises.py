@@ -106,7 +106,7 @@ CASES = [
     Case(Translator(), lambda length: with_memory(length) | {"x": tokens(length)}),
     Case(h.Stack([feed_forward(), h.ScaleNorm(8), h.GaussianNoise(std=0.1), attention()])),
     Case(h.SinusoidalPositions()),
-    Case(h.LearnedPositions(dim=8, max_length=100)),
+    Case(h.LearnedPositions(dim=8)),
     Case(attention(value_kernel_size=5, output_dim=3)),
     Case(h.SingleHeadAttention(dim=8, head_dim=4, output_dim=6), with_memory),
     Case(nystrom(value_kernel_size=3, positions="rotary"), skipped=WHOLE),

@@ -47,3 +47,15 @@ def test_few_channels_in_half_precision_without_gradients(dtype):
     expected = ops.convolve(x, weight, past=15).values
     actual = ops.convolve(x.to(dtype), weight.to(dtype), past=15).values
     assert_close(actual.float(), expected, atol=0.05, rtol=0.05)
+
+
+def test_a_line_that_is_cut_for_training_gives_each_items_results_and_gradients():
+    items = [torch.randn(n, 5, 2, dtype=torch.float64, requires_grad=True) for n in (301, 0, 410)]
+    weight = torch.randn(3, 2, 3, 3, dtype=torch.float64, requires_grad=True)
+
+    def with_gradients(y):
+        return y, torch.autograd.grad(y.sin().sum(), [weight, items[0], items[2]])
+
+    alone = (F.conv2d(x.permute(2, 0, 1), weight, None, 2, 1).permute(1, 2, 0) for x in items[::2])
+    y = ops.convolve(harken.pack(items), weight, past=1, stride=2)
+    assert_close(with_gradients(y.values), with_gradients(torch.cat(list(alone))))

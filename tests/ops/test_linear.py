@@ -78,3 +78,27 @@ def test_new_lengths_meet_few_shapes_and_little_filler():
     fixed = set(range(500, 4001, 500))
     assert len(set(sizes.values()) - fixed) < 50
     assert all(rows <= size <= 1.125 * rows for rows, size in sizes.items())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("training", [False, True])
+def test_what_lies_behind_the_rows_reaches_no_result(onednn_rows, dtype, training):
+    weight = (torch.randn(128, 512) / 16).to(dtype).requires_grad_(training)
+    x = F.pad(torch.randn(301, 512), (0, 0, 0, 99), value=torch.nan).to(dtype)[:301]
+
+    def results(linear):
+        y = linear(x, weight)
+        return y, torch.autograd.grad(y.square().mean(), weight) if training else ()
+
+    assert_close(results(ops.linear), results(F.linear), atol=2e-5, rtol=2e-2)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_half_precision_meets_few_shapes_too(monkeypatch, training):
+    rows, linear = set(), F.linear
+    monkeypatch.setattr(F, "linear", lambda x, *rest: rows.add(len(x)) or linear(x, *rest))
+    weight = torch.randn(8, 8, requires_grad=training)
+    with torch.autocast("cpu"):
+        for size in range(257, 321):
+            assert ops.linear(torch.randn(size, 8), weight).shape == (size, 8)
+    assert rows == {288, 320}

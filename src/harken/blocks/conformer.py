@@ -5,6 +5,7 @@ from functools import partial
 from torch import nn
 
 from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positions
+from harken.blocks.residual import residual
 from harken.blocks.stack import Stack
 from harken.core.context import Context
 from harken.core.module import SequenceModule
@@ -78,8 +79,7 @@ class ConformerBlock(SequenceModule):
             *(reversed(mixers) if self.convolution_first else mixers),
             (self.last_norm, self.last_feed_forward, self.dropout, 0.5),
         ):
-            y = layer(x.map(norm), context=context).map(dropout)
-            x = x.with_values(x.values.add(y.values, alpha=weight))
+            x = residual(x, layer, norm, dropout, True, context, weight=weight)
         return x.map(self.norm)
 
 

@@ -5,8 +5,8 @@ from functools import partial
 from torch import nn
 
 from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positions
+from harken.blocks.residual import residual
 from harken.blocks.stack import CrossStack
-from harken.blocks.transformer import residual
 from harken.core.context import Context
 from harken.core.cross import CrossModule
 from harken.core.packed import Packed

@@ -1,11 +1,11 @@
 """The Transformer encoder (Vaswani et al., 2017)."""
 
 from functools import partial
-from typing import Any
 
 from torch import nn
 
 from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positions
+from harken.blocks.residual import residual
 from harken.blocks.stack import Stack
 from harken.core.context import Context
 from harken.core.module import SequenceModule
@@ -15,21 +15,6 @@ from harken.layers.attention import MultiHeadAttention
 from harken.layers.basic import Activation, Dropout
 from harken.layers.feed_forward import FeedForward
 from harken.layers.positions import PositionsName
-
-
-def residual(
-    x: Packed,
-    layer: nn.Module,
-    norm: nn.Module,
-    dropout: nn.Module,
-    norm_first: bool,
-    context: Context,
-    **inputs: Any,
-) -> Packed:
-    """Add a layer's output to its input, with a norm before the layer or after the sum."""
-    y = layer(x.map(norm) if norm_first else x, context=context, **inputs).values
-    y = x.values + (dropout(y) if dropout.training else y)
-    return Packed(y if norm_first else norm(y), x.layout)
 
 
 class TransformerBlock(SequenceModule):

@@ -41,7 +41,7 @@ def apply(part: nn.Module | None, x: Packed, context: Context, **inputs: Any) ->
         return x
     if isinstance(part, Module):
         return part(x, context=context, **({} if isinstance(part, SequenceModule) else inputs))
-    if not any(isinstance(module, Module) for module in part.modules()):
+    if not (part._modules and any(isinstance(module, Module) for module in part.modules())):
         return x.map(part)
     if not isinstance(part, nn.Sequential):  # A wrapper, such as activation checkpointing's.
         y = part(x, context=context, **inputs)

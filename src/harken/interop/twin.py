@@ -36,12 +36,14 @@ _twins: WeakKeyDictionary[nn.Module, tuple[list[Any], "Twin"]] = WeakKeyDictiona
 
 def twin_of(peer: nn.Module) -> "Twin":
     """The twin, built again if the peer's parts or settings have changed."""
-    parts = list(peer.modules())[1:]
+    parts = list(peer.children())
     state: list[Any] = [_settings(peer)]
     for part in parts:
         if has_hooks(part) or part._backward_hooks:
             raise Unsupported(f"a hook watches its {type(part).__name__}, and would not be called")
         state += part, type(part), _settings(part)
+        # Several times faster than modules(), which passes each part up through its ancestors.
+        parts += [child for child in part._modules.values() if child is not None]
     known = _twins.get(peer)
     if known is None or known[0] != state:
         known = _twins[peer] = state, Twin(peer)

@@ -12,6 +12,8 @@ from harken.core.module import Configured
 from harken.core.tracing import is_exporting
 from harken.ops import frozen
 
+DOES_NOT_EXPORT = "a frozen or quantized model does not export. Export the original"
+
 
 class FrozenLinear(Configured):
     """A projection for inference, with an ``activation`` if it has fused one.
@@ -41,9 +43,9 @@ class FrozenLinear(Configured):
         self.register_buffer("bias", torch.empty(out_features) if bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_exporting():
-            raise Unsupported("a frozen or quantized model does not export. Export the original")
         if torch.compiler.is_compiling():
+            if is_exporting():
+                raise Unsupported(DOES_NOT_EXPORT)
             return torch.compiler.disable(self.forward)(x)
         if x.shape[-1] != self.in_features:
             raise ValueError(f"x must have {self.in_features} features, got {list(x.shape)}")

@@ -13,6 +13,9 @@ from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.linear import linear
 from harken.ops.rounding import round_rows
 
+# The results of each piece of a line of 2-D frames. Round numbers of rows are multiples of it.
+_PIECE = 16
+
 
 class _Line(NamedTuple):
     """Where frames lie on the line, and where their results lie after the convolution."""
@@ -83,14 +86,15 @@ def _convolve_line(
     reflect: bool = False,
 ) -> Packed:
     taps = weight.shape[2]
-    if x.layout.is_single and chunk is None and stride == 1 and x.layout.total > taps * reflect:
-        frames = x.values
-        before, after = (frames.new_zeros(n, *frames.shape[1:]) for n in (past, taps - 1 - past))
+    if x.layout.is_single and chunk is None and stride == 1 and x.layout.total:
+        frames, size = x.values, x.layout.total
+        after = round_rows(size) - size + taps - 1 - past
         if reflect:
-            before, after = frames[1 : past + 1].flip(0), frames[-len(after) - 1 : -1].flip(0)
-        filler = frames.new_zeros(round_rows(len(frames)) - len(frames), *frames.shape[1:])
-        values = _slide(torch.cat([before, frames, after, filler]), weight, bias, 1, groups)
-        return Packed(values[: len(frames)], x.layout)
+            times = torch.arange(-past, size + after, device=frames.device)
+            alone = frames.index_select(0, _reflected(times, max(2 * size - 2, 1)))
+        else:
+            alone = F.pad(frames, (0, 0) * (frames.dim() - 1) + (past, after))
+        return Packed(_slide(alone, weight, bias, 1, groups)[:size], x.layout)
     shape = (taps, past, stride, chunk, reflect)
     line = x.layout.cached(("line", *shape), lambda: _lay_out(x.layout, *shape))
     values = x.values.new_zeros(line.size, *x.values.shape[1:])
@@ -114,8 +118,19 @@ def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gro
         axis = 0 if full and not needs_gradient(weight) else 1
         values, weight = values.unsqueeze(axis), weight.unsqueeze(2 + axis)
     padding = 0 if flat else (0, weight.shape[3] // 2)
-    image = F.conv2d(values[None].permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups)
-    return image.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)
+    cut = not flat and needs_gradient(weight) and is_plain_cpu(values)
+    images = _pieces(values, weight.shape[2], stride) if cut else values[None]
+    images = F.conv2d(images.permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups)
+    return images.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)
+
+
+def _pieces(values: Tensor, taps: int, stride: int) -> Tensor:
+    """Cut a line into a batch, for which oneDNN finds the weight's gradient much faster."""
+    size = _PIECE * stride
+    if len(values) % size or len(values) < 4 * size or not 0 < taps - stride <= size:
+        return values[None]
+    pieces = values.unflatten(0, (-1, size))
+    return torch.cat([pieces, pieces[:, : taps - stride].roll(-1, 0)], dim=1)
 
 
 def _lay_out(
@@ -147,10 +162,14 @@ def _lay_out(
 
 
 def _mirror(firsts: Tensor, lengths: Tensor, past: int, future: int) -> tuple[Tensor, Tensor]:
-    """An item that is shorter than the kernel is reflected back and forth."""
     firsts, lengths = firsts[:, None], lengths[:, None]
     steps = torch.arange(-past, future, device=firsts.device)
     times = torch.where(steps < 0, steps, lengths + steps)
-    period = (2 * lengths - 2).clamp(min=1)
+    sources = _reflected(times, (2 * lengths - 2).clamp(min=1))
+    return (firsts + times).flatten(), (firsts + sources).flatten()
+
+
+def _reflected(times: Tensor, period: Tensor | int) -> Tensor:
+    """An item that is shorter than the kernel is reflected back and forth."""
     phases = times.abs() % period
-    return (firsts + times).flatten(), (firsts + torch.minimum(phases, period - phases)).flatten()
+    return torch.minimum(phases, period - phases)

@@ -46,7 +46,7 @@ def frozen_linear(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, activation: str | None
 ) -> Tensor:
     """``activation(x @ weight.T + bias)`` for ``[rows, features]``, without gradients."""
-    rows, x = x.shape[0], x.detach()
+    rows, x = x.shape[0], x.detach() if x.requires_grad else x
     if not (weight.is_mkldnn and rows and x.is_cpu):
         dense = plain(weight)
         dense = dense if scale is None else (dense * scale[:, None]).to(x.dtype)
@@ -57,7 +57,7 @@ def frozen_linear(
     y = torch.ops.mkldnn._linear_pointwise(
         with_filler(x.float()), weight, bias, name, [], algorithm
     )
-    return y if len(y) == rows else y[:rows]
+    return y if y.shape[0] == rows else y[:rows]
 
 
 def _integer_product(

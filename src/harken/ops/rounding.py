@@ -29,4 +29,4 @@ def with_filler(x: Tensor) -> Tensor:
 def has_filler(x: Tensor) -> bool:
     """Whether `with_filler` needs no copy, as for the output of the last product."""
     room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
-    return room >= round_rows(x.shape[0]) * x.shape[1] and x.is_contiguous() and not x.requires_grad
+    return room >= round_rows(x.shape[0]) * x.shape[1] and x.is_contiguous()

@@ -15,7 +15,7 @@ from harken.core.extras import require
 from harken.core.module import ItemModule, ResizingModule, SequenceModule
 from harken.core.packed import pack
 from harken.core.parts import example_input, total_stride
-from harken.layers.frozen import FrozenLinear
+from harken.layers.frozen import DOES_NOT_EXPORT, FrozenLinear
 from harken.runtime.modes import evaluating
 from harken.runtime.streaming import Stream
 from harken.runtime.traced_step import TracedStep
@@ -75,7 +75,7 @@ def _check(module: Any, example: Tensor | None) -> Tensor:
             "use torch.export"
         )
     if any(isinstance(part, FrozenLinear) for part in module.modules()):
-        raise Unsupported("a frozen or quantized model does not export. Export the original")
+        raise Unsupported(DOES_NOT_EXPORT)
     if any(weight.dtype != torch.float32 or not weight.is_cpu for weight in module.parameters()):
         raise ValueError("module must be in float32 on the CPU. Pass module.float().cpu()")
     item = example_input(module) if example is None else torch.as_tensor(example)
