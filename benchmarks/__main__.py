@@ -40,8 +40,8 @@ def main() -> None:
     results = {}
     for row in rows:
         torch.manual_seed(options.seed)
-        contest, training = row.build(), row.name.endswith("train")
-        results[row] = measure(contest, seconds=options.seconds, seed=options.seed, memory=training)
+        contest, memory = row.build(), row.name.endswith(("train", "long infer"))
+        results[row] = measure(contest, seconds=options.seconds, seed=options.seed, memory=memory)
         print(page.line(row, results[row]), flush=True)
     if options.write:
         page.write(title, results)
