@@ -42,7 +42,7 @@ def test_onednn_gives_values_and_two_derivatives_in_float32(onednn_rows, rows, i
         return y, first, torch.autograd.grad(sum(g.square().sum() for g in first), leaves)
 
     assert_close(results(ops.linear), results(F.linear), atol=1e-5, rtol=1e-4)
-    assert onednn_rows[0] in (round_rows(rows), round_rows(rows, down=True))
+    assert onednn_rows[0] == round_rows(rows)
 
 
 def test_onednn_leaves_alone_what_it_cannot_do(onednn_rows, monkeypatch):

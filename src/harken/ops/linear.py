@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
-from harken.ops.rounding import has_filler, round_rows, with_filler
+from harken.ops.rounding import round_rows, with_filler
 
 # Below these sizes, oneDNN's cost per call outweighs its gain.
 _ONEDNN_MIN_MULTIPLICATIONS = 1 << 23
@@ -139,18 +139,11 @@ def _multiply(
     if needs_gradient(x, weight, bias):
         return _Product.apply(x, weight, bias, summed)
     frames = x.shape[summed]
-    most = round_rows(frames, down=True)
-    if not most:
+    if not frames:
         return F.linear(x, weight, bias)
     if summed:
+        most = round_rows(frames, down=True)
         return _onednn(x[:, :most], weight[:, :most]).addmm_(x[:, most:], weight[:, most:].T)
-    # To reach a round number of rows, copy the narrower of the input and the output.
-    if (
-        weight.shape[0] < weight.shape[1]
-        and frames > max(most, _SPLIT_MAX_ROWS)
-        and not has_filler(x)
-    ):
-        return torch.cat([_onednn(x[:most], weight, bias), F.linear(x[most:], weight, bias)])
     return _onednn(with_filler(x), weight, bias).resize_(frames, weight.shape[0])
 
 

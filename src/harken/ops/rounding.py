@@ -21,12 +21,8 @@ def with_filler(x: Tensor) -> Tensor:
     (rows, width), wanted = x.shape, round_rows(x.shape[0])
     if wanted == rows:
         return x
-    if has_filler(x):
+    # The output of the last product still has its own filler behind it.
+    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
+    if room >= wanted * width and x.is_contiguous():
         return x.as_strided((wanted, width), (width, 1))
     return torch.cat([x, x.new_zeros(wanted - rows, width)])
-
-
-def has_filler(x: Tensor) -> bool:
-    """Whether `with_filler` needs no copy, as for the output of the last product."""
-    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
-    return room >= round_rows(x.shape[0]) * x.shape[1] and x.is_contiguous()
