@@ -68,3 +68,9 @@ def test_any_integer_is_a_seed(seed):
 
 def test_a_reversed_array_is_collated():
     assert harken.collate([np.arange(3)[::-1]]).values.tolist() == [2, 1, 0]
+
+
+def test_a_batch_whose_token_lists_are_all_empty_is_embedded_and_scored():
+    tokens = harken.collate([[], []])
+    assert harken.Embedding(vocab_size=3, dim=4)(tokens).values.shape == (0, 4)
+    assert harken.ctc_loss(torch.zeros(2, 1, 2), tokens).neg().exp().item() == pytest.approx(0.5)

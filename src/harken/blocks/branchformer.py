@@ -5,14 +5,15 @@ from functools import partial
 import torch
 from torch import nn
 
-from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positions
+from harken.blocks.factories import Factory, Norm, builder, check_norm, split_positions
 from harken.blocks.stack import Stack
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.core.window import Window
+from harken.layers.activations import Activation
 from harken.layers.attention import MultiHeadAttention
-from harken.layers.basic import Activation, Dropout, Linear
+from harken.layers.basic import Dropout, Linear
 from harken.layers.gating import ConvolutionalGating
 from harken.layers.positions import PositionsName
 

@@ -4,15 +4,16 @@ from functools import partial
 
 from torch import nn
 
-from harken.blocks.parts import Factory, Norm, builder, check_norm, split_positions
+from harken.blocks.factories import Factory, Norm, builder, check_norm, split_positions
 from harken.blocks.residual import residual
 from harken.blocks.stack import Stack
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.core.window import Window
+from harken.layers.activations import Activation
 from harken.layers.attention import MultiHeadAttention
-from harken.layers.basic import Activation, Dropout
+from harken.layers.basic import Dropout
 from harken.layers.feed_forward import FeedForward
 from harken.layers.positions import PositionsName
 

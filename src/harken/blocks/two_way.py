@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from harken.blocks.parts import Factory, Norm, builder, check_norm
+from harken.blocks.factories import Factory, Norm, builder, check_norm
 from harken.core.checks import Lengths, check_counts
 from harken.core.context import Context
 from harken.core.module import Module

@@ -91,14 +91,20 @@ def lengths_tensor(name: str, lengths: Lengths, batch_size: int | None) -> Tenso
     return lengths
 
 
-def check_sizes(name: str, sizes: Sequence[int], width: int) -> None:
-    """Require lengths that fit a tensor of ``width`` frames."""
+def check_sizes(name: str, sizes: Sequence[int], length: int) -> None:
+    """Require lengths that fit a tensor of ``length`` frames."""
     for item, size in enumerate(sizes):
-        if not 0 <= size <= width:
+        if not 0 <= size <= length:
             raise ValueError(
-                f"{name}[{item}] is {size}, but the input has {width} frames. "
-                f"Pass counts from 0 to {width}, with time on axis 1 of the input"
+                f"{name}[{item}] is {size}, but the input has {length} frames. "
+                f"Pass counts from 0 to {length}, with time on axis 1 of the input"
             )
+
+
+def holds_tokens(values: Tensor) -> bool:
+    """Whether rows are single integers. An empty list becomes floats, so no rows will do too."""
+    integers = not values.is_floating_point() and values.dtype != torch.bool
+    return values.dim() == 1 and (integers or not len(values))
 
 
 def check_mask(name: str, mask: object) -> None:

@@ -44,7 +44,7 @@ class Visibility(NamedTuple):
         """Require a mask and a bias that fit these queries and keys."""
         for name, pairs in (("mask", self.mask), ("bias", self.bias)):
             if pairs is not None and not _fits(pairs, queries, keys, num_heads):
-                batch, grid = queries.batch_size, f"{queries.width}, {keys.width}"
+                batch, grid = queries.batch_size, f"{queries.padded_length}, {keys.padded_length}"
                 raise ValueError(
                     f"{prefix}{name} must be [{grid}], [{batch}, {grid}] or [{batch}, "
                     f"{num_heads or 'heads'}, {grid}], where any axis may be 1, "
@@ -61,7 +61,7 @@ def _fits(pairs: Tensor, queries: Layout, keys: Layout, num_heads: int | None) -
     if is_exporting():  # Comparing sizes would fix them in the graph.
         return True
     return (pairs.dim() == 2 or pairs.shape[0] in (1, queries.batch_size)) and all(
-        size in (layout.width, layout.longest, 1)
+        size in (layout.padded_length, layout.longest, 1)
         for size, layout in zip(pairs.shape[-2:], (queries, keys), strict=True)
     )
 

@@ -101,7 +101,10 @@ def _like(memory: Packed, values: Tensor | Packed) -> Packed:
     if isinstance(values, Packed):
         if is_compiling() or values.layout.sizes == layout.sizes:
             return Packed(values.values, layout)
-    elif isinstance(values, Tensor) and values.shape[:-1] == (layout.batch_size, layout.width):
+    elif isinstance(values, Tensor) and values.shape[:-1] == (
+        layout.batch_size,
+        layout.padded_length,
+    ):
         return Packed(layout.unpad(values), layout)
     raise ValueError(
         f"memory_values must have the items and frames of memory, got {describe(values)}"

@@ -24,8 +24,8 @@ class Layout:
     Attributes:
         lengths: Frames per item, on the batch's device.
         total: The number of rows, ``sum(lengths)``.
-        width: The time axis of the padded tensor that the batch came from.
-        longest: The longest item. A traced graph cannot read it, and takes ``width``.
+        padded_length: The time axis of the padded tensor that the batch came from.
+        longest: The longest item. A traced graph cannot read it, and takes ``padded_length``.
         uniform: Whether all items are known to have ``longest`` frames.
         starts: The time of each item's first frame, or None for zero.
         streaming: Whether the items are pieces of longer sequences.
@@ -40,7 +40,7 @@ class Layout:
         lengths: Tensor,
         *,
         total: int,
-        width: int,
+        padded_length: int,
         longest: int,
         uniform: bool,
         sizes: tuple[int, ...] | None = None,
@@ -50,7 +50,7 @@ class Layout:
     ) -> None:
         self.lengths = lengths
         self.total = total
-        self.width = width
+        self.padded_length = padded_length
         self.longest = longest
         self.uniform = uniform
         self.starts = starts
@@ -60,31 +60,33 @@ class Layout:
         self._cache: dict[Hashable, Any] = {}
 
     @classmethod
-    def from_sizes(cls, sizes: Sequence[int], device: torch.device, width: int = 0) -> Layout:
+    def from_sizes(
+        cls, sizes: Sequence[int], device: torch.device, padded_length: int = 0
+    ) -> Layout:
         """Lay out items whose lengths the host knows."""
         longest, total = max(sizes) if sizes else 0, sum(sizes)
         lengths = torch.tensor(sizes, dtype=torch.long, device="cpu")
         return cls(
             lengths.to(device, non_blocking=True),
             total=total,
-            width=max(width, longest),
+            padded_length=max(padded_length, longest),
             longest=longest,
             uniform=total == longest * len(sizes),
             sizes=tuple(sizes),
         )
 
     @classmethod
-    def from_lengths(cls, lengths: Tensor, width: int) -> Layout:
-        """Lay out items of at most ``width`` frames, in a way that can be traced."""
+    def from_lengths(cls, lengths: Tensor, padded_length: int) -> Layout:
+        """Lay out items of at most ``padded_length`` frames, in a way that can be traced."""
         if not is_compiling():
-            return cls.from_sizes(lengths.tolist(), lengths.device, width)
-        real = torch.arange(width, device=lengths.device) < lengths[:, None]
+            return cls.from_sizes(lengths.tolist(), lengths.device, padded_length)
+        real = torch.arange(padded_length, device=lengths.device) < lengths[:, None]
         items, positions = real.nonzero().unbind(1)
         return cls(
             lengths,
             total=items.shape[0],
-            width=width,
-            longest=width,
+            padded_length=padded_length,
+            longest=padded_length,
             uniform=False,
             cells=(items, positions),
         )
@@ -96,21 +98,28 @@ class Layout:
             raise RuntimeError(
                 "torch.jit.trace would fix this batch's lengths in the graph. Use torch.export"
             )
-        batch_size, width = x.shape[:2]
+        batch_size, padded_length = x.shape[:2]
         if lengths is None:
-            full = torch.full((batch_size,), width, dtype=torch.long, device=x.device)
-            sizes = None if is_compiling() else (width,) * batch_size
-            total = batch_size * width
-            return cls(full, total=total, width=width, longest=width, uniform=True, sizes=sizes)
+            full = torch.full((batch_size,), padded_length, dtype=torch.long, device=x.device)
+            sizes = None if is_compiling() else (padded_length,) * batch_size
+            total = batch_size * padded_length
+            return cls(
+                full,
+                total=total,
+                padded_length=padded_length,
+                longest=padded_length,
+                uniform=True,
+                sizes=sizes,
+            )
         lengths = lengths_tensor(name, lengths, batch_size)
         if is_compiling():
             lengths = lengths.to(x.device, torch.long)
-            misfits = ((lengths < 0) | (lengths > width)).sum()
+            misfits = ((lengths < 0) | (lengths > padded_length)).sum()
             torch._assert_async(misfits == 0, f"{name} must lie between 0 and the padded length")
-            return cls.from_lengths(lengths, width)
+            return cls.from_lengths(lengths, padded_length)
         counts = lengths.tolist()
-        check_sizes(name, counts, width)
-        return cls.from_sizes(counts, x.device, width)
+        check_sizes(name, counts, padded_length)
+        return cls.from_sizes(counts, x.device, padded_length)
 
     @classmethod
     def of_step(cls, items: int, beams: int, time: int, device: torch.device) -> Layout:
@@ -119,7 +128,7 @@ class Layout:
         return cls(
             rows.new_full((items,), beams),
             total=items * beams,
-            width=beams,
+            padded_length=beams,
             longest=beams,
             uniform=True,
             cells=(rows // beams, torch.zeros_like(rows)),
@@ -129,13 +138,13 @@ class Layout:
 
     def resized(self, resize: Callable[[Any], Any]) -> Layout:
         """Map every length through ``resize``, which must take an integer or a tensor."""
-        width = resize(self.width)
+        padded_length = resize(self.padded_length)
         if is_compiling():
             # PyTorch would refuse inputs so short that the grid has one column, so it gets more.
             layout = Layout.from_lengths(resize(self.lengths), resize(self.longest) + 2)
-            layout.width = _unguarded(width) if is_exporting() else width
+            layout.padded_length = _unguarded(padded_length) if is_exporting() else padded_length
         else:
-            layout = Layout.from_sizes([resize(n) for n in self.sizes], self.device, width)
+            layout = Layout.from_sizes([resize(n) for n in self.sizes], self.device, padded_length)
         layout.starts = None if self.starts is None else resize(self.starts)
         layout.streaming = self.streaming
         return layout
@@ -158,7 +167,7 @@ class Layout:
         fields: dict[str, Any] = {
             "lengths": self.lengths,
             "total": self.total,
-            "width": self.width,
+            "padded_length": self.padded_length,
             "longest": self.longest,
             "uniform": self.uniform,
             "sizes": self._sizes,
@@ -243,28 +252,27 @@ class Layout:
             "real", lambda: torch.arange(self.longest, device=self.device) < self.lengths[:, None]
         )
 
-    def pad(self, values: Tensor, width: int | None = None) -> Tensor:
-        """Spread rows over ``[batch, width, ...]``, with zeros past each length."""
+    def pad(self, values: Tensor, length: int | None = None) -> Tensor:
+        """Spread rows over ``[batch, length, ...]``, with zeros past each item."""
         tail = values.shape[1:]
         if self.uniform:
             grid = values.reshape(self.batch_size, self.longest, *tail)
-            if width is None or width == self.longest:
+            if length is None or length == self.longest:
                 return grid
-            return F.pad(grid, (0, 0) * len(tail) + (0, width - self.longest))
-        width = self.longest if width is None else width
+            return F.pad(grid, (0, 0) * len(tail) + (0, length - self.longest))
+        length = self.longest if length is None else length
         if self._is_audio(values.dim()):
             items = values.split_with_sizes(self.sizes)
-            return torch.stack([F.pad(item, (0, width - len(item))) for item in items])
-        grid = values.new_zeros(self.batch_size * width, *tail)
-        grid.index_put_((self._grid_rows(width),), values)
-        return grid.view(self.batch_size, width, *tail)
+            return torch.stack([F.pad(item, (0, length - len(item))) for item in items])
+        grid = values.new_zeros(self.batch_size * length, *tail)
+        grid.index_put_((self._grid_rows(length),), values)
+        return grid.view(self.batch_size, length, *tail)
 
     def unpad(self, grid: Tensor) -> Tensor:
         """Collect the real frames of ``[batch, time, ...]`` as rows."""
         if self.uniform:
-            return (grid if grid.shape[1] == self.longest else grid[:, : self.longest]).flatten(
-                0, 1
-            )
+            real = grid if grid.shape[1] == self.longest else grid[:, : self.longest]
+            return real.flatten(0, 1)
         if self._is_audio(grid.dim() - 1):
             return torch.cat([row[:size] for row, size in zip(grid, self.sizes, strict=True)])
         return grid.flatten(0, 1).index_select(0, self._grid_rows(grid.shape[1]))
@@ -273,8 +281,8 @@ class Layout:
         """Long items of single numbers are cheaper to copy one by one than to index."""
         return axes == 1 and not is_compiling() and self.total > 1024 * self.batch_size
 
-    def _grid_rows(self, width: int) -> Tensor:
-        return self.cached(("grid", width), lambda: self.items * width + self.positions)
+    def _grid_rows(self, length: int) -> Tensor:
+        return self.cached(("grid", length), lambda: self.items * length + self.positions)
 
 
 def _unguarded(size: int) -> int:

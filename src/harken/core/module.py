@@ -215,7 +215,7 @@ class ResizingModule(Module):
     ) -> tuple[Tensor, Tensor] | Packed:
         """As `SequenceModule.forward`. Windows and masks count the frames of the output."""
         y = self.compute(*self._enter(x, lengths, window, mask, bias, context))
-        return y if isinstance(x, Packed) else (y.padded(y.layout.width), y.lengths)
+        return y if isinstance(x, Packed) else (y.padded(y.layout.padded_length), y.lengths)
 
     if TYPE_CHECKING:
 

@@ -183,7 +183,7 @@ def _unflatten(leaves: Iterable[Any], hint: _LayoutHint) -> Packed:
     if hint.layout is not None and lengths is hint.layout.lengths:
         return Packed(values, hint.layout)
     if not isinstance(lengths, Tensor):  # A tree of something else, such as shapes or names.
-        return Packed(values, Layout(lengths, total=0, width=0, longest=0, uniform=False))
+        return Packed(values, Layout(lengths, total=0, padded_length=0, longest=0, uniform=False))
     if is_compiling():
         raise TypeError("an exported module takes a padded tensor and its lengths, not Packed")
     return Packed(values, Layout.from_lengths(lengths, 0))

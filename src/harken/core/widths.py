@@ -16,12 +16,12 @@ def check_joins(first: nn.Module | None, second: nn.Module, names: tuple[str, st
 def input_dim(part: nn.Module) -> int | None:
     """The features that a part takes, where it says."""
     if isinstance(part, nn.Sequential):
-        changing = (layer for layer in part if not keeps_width(layer))
+        changing = (layer for layer in part if not _keeps_width(layer))
         return next(map(input_dim, changing), None)
     return getattr(part, "in_features", getattr(part, "input_dim", None))
 
 
-def keeps_width(layer: nn.Module) -> bool:
+def _keeps_width(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Dropout | nn.LayerNorm | nn.RMSNorm | Layer)
 
 

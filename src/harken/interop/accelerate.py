@@ -151,16 +151,16 @@ def _run_speechbrain(
         src_mask, src_key_padding_mask = (None if mask is None else mask != 0 for mask in masks)
     recording = twin.recording(maps and twin.scheme in ("relative", None))
     y = twin.run(src, src_mask, src_key_padding_mask, chunks, table, recording)
-    width = src.shape[1]
+    length = src.shape[1]
     # A block that layer drop skipped hands on its very input, and the peer lists nothing for it.
     hidden = list({id(state): state for state in recording.hidden.values()}.values())
     weights: list[Tensor | None] = [None] * max(len(hidden) - 1, 0)
     if recording.attention:
         grids = (
-            nn.functional.pad(grid, (0, width - grid.shape[3], 0, width - grid.shape[2]))
+            nn.functional.pad(grid, (0, length - grid.shape[3], 0, length - grid.shape[2]))
             for grid in recording.attention.values()
         )
         weights = [grid if twin.scheme == "relative" else grid.mean(1) for grid in grids]
     if not peer.output_hidden_states:
         return y, weights
-    return y, weights, [state.padded(width) for state in hidden]
+    return y, weights, [state.padded(length) for state in hidden]

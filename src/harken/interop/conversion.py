@@ -86,9 +86,8 @@ class Link(NamedTuple):
 
     def write(self, tensor: Tensor | None) -> None:
         owner: Any = self.owner
-        (owner._parameters if self.name in owner._parameters else owner._buffers)[self.name] = (
-            tensor
-        )
+        tensors = owner._parameters if self.name in owner._parameters else owner._buffers
+        tensors[self.name] = tensor
 
 
 class Conversion:

@@ -15,7 +15,7 @@ from harken.core.recorder import Recording
 from harken.core.window import FULL, Window
 from harken.interop import peer_masks
 from harken.interop.conversion import Conversion
-from harken.layers.basic import has_hooks
+from harken.layers.activations import has_hooks
 from harken.layers.convolution import Convolution
 from harken.layers.hypermixing import HyperMixing
 from harken.layers.positions import RelativePositions, RotaryPositions

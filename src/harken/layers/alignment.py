@@ -59,10 +59,10 @@ class StepAttention(CrossModule):
         self._check_frames("memory", memory, self.memory_dim)
         frames = as_packed(memory, lengths, "memory")
         layout = frames.layout
-        width = layout.longest if isinstance(memory, Packed) else layout.width
-        real = torch.arange(width, device=layout.device) < layout.lengths[:, None]
+        length = layout.longest if isinstance(memory, Packed) else layout.padded_length
+        real = torch.arange(length, device=layout.device) < layout.lengths[:, None]
         keys, values = self.key(frames.values), self._values(frames.values)
-        return Prepared(layout.pad(keys, width), layout.pad(values, width), real)
+        return Prepared(layout.pad(keys, length), layout.pad(values, length), real)
 
     def step(
         self, query: Tensor, prepared: Prepared, previous: Tensor | None = None

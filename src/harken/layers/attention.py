@@ -131,10 +131,8 @@ class MultiHeadAttention(CrossModule):
         if memory is None:
             queries, keys, values = self._project_self(x)
         else:
-            queries, (keys, values) = (
-                self._project_queries(x),
-                self._project_memory(memory, context),
-            )
+            queries = self._project_queries(x)
+            keys, values = self._project_memory(memory, context)
         nearby = None if self.value_convolution is None else self._nearby(values, layout, context)
         if memory is None and context.history is not None:
             window.check_streams("attention")

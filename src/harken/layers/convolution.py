@@ -15,7 +15,8 @@ from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.core.parts import apply
 from harken.core.window import FULL
-from harken.layers.basic import Activation, Linear, make_activation
+from harken.layers.activations import Activation, make_activation
+from harken.layers.basic import Linear
 from harken.layers.norms import BatchNorm, FixedBatchNorm, ItemNorm
 
 ConvolutionNorm = Literal["layer", "batch", "fixed_batch", "item"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harken.core.checks import check_counts, describe
+from harken.core.checks import check_counts, describe, holds_tokens
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
@@ -72,7 +72,7 @@ class Embedding(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         tokens = x.values
-        if tokens.dim() != 1 or tokens.is_floating_point() or tokens.dtype == torch.bool:
+        if not holds_tokens(tokens):
             raise TypeError(f"an embedding takes one integer per token, got {describe(tokens)}")
         try:
             vectors = self.table(tokens.long())

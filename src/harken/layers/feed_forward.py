@@ -7,7 +7,8 @@ from harken.core.checks import check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
-from harken.layers.basic import Activation, Dropout, Linear, make_activation, project_and_activate
+from harken.layers.activations import Activation, make_activation, project_and_activate
+from harken.layers.basic import Dropout, Linear
 from harken.layers.convolution import Convolution, Padding
 
 

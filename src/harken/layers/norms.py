@@ -116,9 +116,7 @@ class UtteranceNorm(SequenceModule):
         real = layout.real if grid.dim() == 2 else layout.real[..., None]
         counts = real.sum(1, keepdim=True)
         centred = (grid - grid.sum(1, keepdim=True) / counts.clamp(min=1)) * real
-        variance = centred.square().sum(1, keepdim=True) / (counts - int(self.unbiased)).clamp(
-            min=1
-        )
-        return x.with_values(
-            layout.unpad(centred * (variance + self.eps).rsqrt()).to(x.values.dtype)
-        )
+        degrees = (counts - int(self.unbiased)).clamp(min=1)
+        variance = centred.square().sum(1, keepdim=True) / degrees
+        normed = layout.unpad(centred * (variance + self.eps).rsqrt())
+        return x.with_values(normed.to(x.values.dtype))

@@ -9,7 +9,7 @@ from harken.core.context import Context
 from harken.core.module import ItemModule, Module, ResizingModule
 from harken.core.packed import Packed, pack
 from harken.core.parts import apply, check_part
-from harken.core.widths import check_joins, input_dim, output_dim
+from harken.core.widths import check_joins, declared_dim, input_dim, output_dim
 from harken.layers.basic import Dropout, Linear
 from harken.layers.pooling import Pooling, PoolingName
 from harken.layers.recurrent import RecurrentEncoder
@@ -43,7 +43,7 @@ class PooledEncoder(ItemModule):
     ) -> None:
         super().__init__()
         _add_encoder(self, frontend, encoder)
-        self.dim = output_dim(encoder, dim)
+        self.dim: Any = output_dim(encoder, dim)
         self.pooling: Pooling | None = None
         if pooling != "mean" or not isinstance(encoder, ItemModule):
             _check_gives_frames(encoder)
@@ -83,7 +83,7 @@ class Classifier(PooledEncoder):
     ) -> None:
         super().__init__(encoder=encoder, frontend=frontend, pooling=pooling, dim=dim)
         self.dropout, self.head = Dropout(dropout), make_head(self.dim, num_classes, head)
-        self.dim = _classes(self.head)
+        self.dim = declared_dim(self.head)
 
     def compute(self, x: Packed, context: Context) -> Tensor:
         return classify(self.head, self.dropout(super().compute(x, context)))
@@ -155,10 +155,6 @@ def make_head(dim: int, num_classes: int | None, head: nn.Module | None) -> nn.M
         raise TypeError("pass either num_classes=, for a linear head, or head=")
     check_counts(num_classes=num_classes)
     return Linear(dim, num_classes)
-
-
-def _classes(head: nn.Module) -> Any:
-    return getattr(head, "out_features", getattr(head, "dim", None))
 
 
 def classify(head: nn.Module, vectors: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ class SequenceToSequence(Module):
     ) -> Any:
         """Return the memory: `Packed`, or ``(memory, lengths)`` for padded input."""
         y = self._encode(x, lengths, **options)
-        return y if isinstance(x, Packed) else (y.padded(y.layout.width), y.lengths)
+        return y if isinstance(x, Packed) else (y.padded(y.layout.padded_length), y.lengths)
 
     def decode(self, targets: Tokens, lengths: Lengths | None = None, **options: Any) -> Any:
         """The second half of `forward`. It takes ``memory=`` and the decoder's other keywords."""
@@ -213,11 +213,9 @@ class SequenceToSequence(Module):
         """Make the target embedding's table the weight of ``head``."""
         parts = () if self.target is None else self.target.modules()
         tables = [part.weight for part in parts if isinstance(part, nn.Embedding)]
-        if not isinstance(self.head, Linear) or [t.shape for t in tables] != [
-            self.head.weight.shape
-        ]:
+        shapes = [list(table.shape) for table in tables]
+        if not isinstance(self.head, Linear) or shapes != [list(self.head.weight.shape)]:
             raise ValueError(
-                "tie_embeddings needs one target embedding of [vocab_size, dim], got "
-                f"{[list(table.shape) for table in tables]}"
+                f"tie_embeddings needs one target embedding of [vocab_size, dim], got {shapes}"
             )
         self.head.weight = tables[0]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from harken.core.checks import Lengths, describe
+from harken.core.checks import Lengths, describe, holds_tokens
 from harken.core.layout import Layout
 from harken.core.packed import Packed, as_packed
 
@@ -22,7 +22,7 @@ def as_tokens(tokens: Tokens, lengths: Lengths | None, name: str, lengths_name: 
     batch = _from_lists(tokens, name) if isinstance(tokens, Sequence) else tokens
     packed = as_packed(batch, lengths, name, lengths_name)
     values = packed.values
-    if values.dim() != 1 or values.is_floating_point() or values.dtype == torch.bool:
+    if not holds_tokens(values):
         raise TypeError(f"{name} must hold one integer per token, got {describe(values)}")
     return packed.map(Tensor.long)
 

@@ -48,11 +48,11 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
 def _recur_padded(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
     """The plain route. One more input channel marks the padding, and there holds the state."""
     layout, lstm, hidden = x.layout, len(state) == 2, state.shape[3]
-    width = max(round_rows(layout.longest) if lstm else layout.longest, 1)
-    exact = layout.uniform and width == layout.longest
-    grid = layout.pad(x.values, width)
+    length = max(round_rows(layout.longest) if lstm else layout.longest, 1)
+    exact = layout.uniform and length == layout.longest
+    grid = layout.pad(x.values, length)
     if not exact:
-        padding = torch.arange(width, device=layout.device) >= layout.lengths[:, None]
+        padding = torch.arange(length, device=layout.device) >= layout.lengths[:, None]
         grid = torch.cat([grid, padding[..., None].to(grid.dtype)], dim=2)
         # An LSTM's first gates are input and forget; a GRU's second one keeps the old state.
         gates = [-_SHUT, _SHUT, 0, 0] if lstm else [0, _SHUT, 0]

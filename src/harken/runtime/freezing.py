@@ -13,7 +13,8 @@ from harken.blocks.conformer import ConformerBlock
 from harken.blocks.decoder import DecoderBlock
 from harken.blocks.transformer import TransformerBlock
 from harken.core.checks import check_instance
-from harken.layers.basic import Linear, has_hooks
+from harken.layers.activations import has_hooks
+from harken.layers.basic import Linear
 from harken.layers.convolution import ConformerConvolution
 from harken.layers.feed_forward import FeedForward
 from harken.layers.frozen import FrozenLinear

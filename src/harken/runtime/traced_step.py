@@ -25,7 +25,7 @@ class TracedStep(nn.Module):
     def forward(self, x: Tensor, lengths: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
         history = _BatchHistory(self._stream, state)
         y = self._stream.run(as_packed(x, lengths), history)
-        return y.layout.pad(y.values, y.layout.width), y.lengths, history.new
+        return y.layout.pad(y.values, y.layout.padded_length), y.lengths, history.new
 
 
 class _BatchHistory(History):

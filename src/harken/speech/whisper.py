@@ -208,6 +208,5 @@ def _halves(segment: Segment) -> tuple[Segment, Segment]:
     quarter = len(samples) // 4
     cut = quarter + quietest(samples[quarter : 3 * quarter], _RATE)
     middle = offset + cut
-    return Segment(samples[:cut], offset, offset, middle), Segment(
-        samples[cut:], middle, middle, stop
-    )
+    first = Segment(samples[:cut], offset, offset, middle)
+    return first, Segment(samples[cut:], middle, middle, stop)

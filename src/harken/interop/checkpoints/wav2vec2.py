@@ -8,7 +8,8 @@ from torch import nn
 from harken.core.extras import require
 from harken.interop.checkpoints.conformer import conformer
 from harken.interop.checkpoints.folder import Checkpoint
-from harken.layers.basic import Dropout, Linear, make_activation
+from harken.layers.activations import make_activation
+from harken.layers.basic import Dropout, Linear
 from harken.layers.norms import UtteranceNorm
 from harken.layers.subsampling import StridedConvolution
 from harken.speech.ctc import CTCRecognizer

@@ -152,7 +152,7 @@ def _crop(pairs: Tensor, rows: Layout, columns: Layout) -> Tensor:
     pairs = with_four_axes(pairs).to(rows.device)
     for axis, layout in ((2, rows), (3, columns)):
         if pairs.shape[axis] != 1:
-            # Negative padding crops. A traced layout may be longer than its width.
+            # Negative padding crops. A traced layout may be longer than its padded length.
             change = layout.longest - pairs.shape[axis]
             pairs = (
                 F.pad(pairs, (0, change) if axis == 3 else (0, 0, 0, change)) if change else pairs

@@ -78,6 +78,5 @@ def split_positions(
     check_positions(positions, max_length)
     if positions not in ABSOLUTE:
         return None, positions
-    return make_positions(
-        positions, dim=dim, num_heads=1, head_dim=dim, max_length=max_length
-    ), None
+    added = make_positions(positions, dim=dim, num_heads=1, head_dim=dim, max_length=max_length)
+    return added, None
