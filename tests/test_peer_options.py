@@ -260,6 +260,7 @@ def test_fusion_hands_each_encoder_its_mask():
     vectors = encoders["a"](x, window=harken.Window.causal()).mean(1), encoders["b"](x).mean(1)
     masks = {"a": harken.masks.look_ahead(5)}
     assert_close(model({"a": x, "b": x}, masks=masks), model.head(torch.cat(vectors, 1)))
+    assert_close(model({"a": None, "b": x}, masks=masks), model({"b": x}))
     with pytest.raises(ValueError, match=r"masks names \['c'\]"):
         model({"a": x, "b": x}, masks={"c": masks["a"]})
 

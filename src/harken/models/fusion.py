@@ -80,15 +80,15 @@ class LateFusion(Module):
         given = self._pack(inputs, {} if lengths is None else lengths)
         masks = {} if masks is None else masks
         check_instance("masks", masks, Mapping, "{'text': mask}")
-        if strays := [name for name in masks if name not in given]:
-            raise ValueError(f"masks names {strays}, but the modalities given are {list(given)}")
+        if strays := [name for name in masks if name not in self.encoders]:
+            raise ValueError(f"masks names {strays}, but the modalities are {list(self.encoders)}")
         size = next(iter(given.values())).layout.batch_size
         features, present = {}, []
         for name, encoder in self.encoders.items():
             # A missing modality runs on no frames, so that all processes stay in step.
             x = given[name] if name in given else _no_frames(encoder, size)
             present.append(x.lengths > 0)
-            vectors = encoder(x, mask=masks.get(name))
+            vectors = encoder(x, mask=masks.get(name) if name in given else None)
             features[name] = torch.where(present[-1][:, None], vectors, 0.0)
         if self.modality_dropout is not None:
             features = self.modality_dropout(features, torch.stack(present, dim=1))

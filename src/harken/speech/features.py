@@ -11,7 +11,7 @@ from harken.core.checks import check_counts, check_probabilities, describe
 from harken.core.context import Context
 from harken.core.module import ResizingModule, SequenceModule
 from harken.core.packed import Packed
-from harken.ops.dispatch import at_least_float32, is_plain, no_autocast
+from harken.ops.dispatch import at_least_float32, no_autocast
 
 
 class LogMel(ResizingModule):
@@ -59,11 +59,9 @@ class LogMel(ResizingModule):
         check_counts(fft_size=fft_size, minimum=length)
         self.sample_rate, self.dim, self.frame_length = sample_rate, num_mels, length
         self.floor, self.center, self.preemphasis = floor, center, preemphasis
-        self._fft_size = fft_size
         # Not buffers, which half() would round.
         with torch.device("cpu"):
-            window = torch.hann_window(length, periodic, dtype=torch.float64)
-            self._window, self._basis = window.float(), _fourier_basis(window, fft_size).float()
+            self._basis = _fourier_basis(length, fft_size, periodic).float()
             self._filters = _mel_filters(sample_rate, fft_size, num_mels).float()
 
     def example_input(self, length: int) -> Tensor:
@@ -94,23 +92,17 @@ class LogMel(ResizingModule):
         frames = grid.unfold(1, length, hop)
         frames = rows.unpad(frames) if rows.uniform else frames[rows.items, rows.positions]
         with no_autocast(frames.device):
-            power = ops.linear(self._spectrum(frames), self._filters.to(frames))
+            real, imaginary = ops.linear(frames, self._basis.to(frames)).square().chunk(2, 1)
+            power = ops.linear(real + imaginary, self._filters.to(frames))
         y = Packed((power + self.floor).log().to(dtype), rows)
         return y if context.history is None else context.without_history(y, x.layout.resized(count))
 
-    def _spectrum(self, frames: Tensor) -> Tensor:
-        """Each frame's power. The FFT refuses an empty batch, so a traced graph takes a product."""
-        if is_plain(frames) and len(frames):
-            bins = torch.fft.rfft(frames * self._window.to(frames), self._fft_size)
-            real, imaginary = torch.view_as_real(bins).square().unbind(2)
-        else:
-            real, imaginary = F.linear(frames, self._basis.to(frames)).square().chunk(2, 1)
-        return real + imaginary
 
-
-def _fourier_basis(window: Tensor, fft_size: int) -> Tensor:
-    bins, times = (torch.arange(n, dtype=torch.float64) for n in (fft_size // 2 + 1, len(window)))
+def _fourier_basis(length: int, fft_size: int, periodic: bool) -> Tensor:
+    """An FFT would be faster, but a product exports, and rounds there as it does here."""
+    bins, times = (torch.arange(n, dtype=torch.float64) for n in (fft_size // 2 + 1, length))
     angles = bins[:, None] * times * (2 * math.pi / fft_size)
+    window = torch.hann_window(length, periodic, dtype=torch.float64)
     return torch.cat([angles.cos(), angles.sin()]) * window
 
 
