@@ -271,3 +271,11 @@ def test_the_nystrom_function_takes_the_layers_segments():
     heads = (f.split_heads(project(x), 2) for project in (layer.query, layer.key, layer.value))
     y = f.nystrom_attention(*heads, num_landmarks=4, segments="padded")
     assert_close(layer.output(f.merge_heads(y)), layer(x))
+
+
+@pytest.mark.parametrize(
+    "x", [torch.randn(6, 8), torch.ones(2, 6).long(), torch.ones(1, 2, 8).long()]
+)
+def test_sinusoids_are_added_to_frames_only(x):
+    with pytest.raises(ValueError, match="floating-point frames"):
+        harken.SinusoidalPositions()(x)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 import harken
@@ -95,9 +96,11 @@ def test_bad_input_is_named():
         decoder(positions="rotery")
 
 
-def test_a_block_without_a_memory_passes_it_by():
+@pytest.mark.parametrize("wrap", [lambda block: block, checkpoint_wrapper])
+def test_a_block_without_a_memory_passes_it_by(wrap):
     blocks = harken.FeedForward(dim=8), harken.MultiHeadAttention(dim=8, memory_dim=6, num_heads=2)
     x, memory = torch.randn(2, 5, 8), torch.randn(2, 9, 6)
     assert_close(
-        harken.CrossStack(blocks)(x, memory=memory), blocks[1](blocks[0](x), memory=memory)
+        harken.CrossStack(map(wrap, blocks))(x, memory=memory),
+        blocks[1](blocks[0](x), memory=memory),
     )

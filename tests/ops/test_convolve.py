@@ -59,3 +59,12 @@ def test_a_line_that_is_cut_for_training_gives_each_items_results_and_gradients(
     alone = (F.conv2d(x.permute(2, 0, 1), weight, None, 2, 1).permute(1, 2, 0) for x in items[::2])
     y = ops.convolve(harken.pack(items), weight, past=1, stride=2)
     assert_close(with_gradients(y.values), with_gradients(torch.cat(list(alone))))
+
+
+@pytest.mark.parametrize("taps", [(5,), (3, 3)])
+def test_a_depthwise_gradient_has_its_weights_strides_as_ddp_expects(taps):
+    weight = torch.randn(8, 1, *taps, requires_grad=True)
+    ops.convolve(
+        harken.pack(torch.randn(2, 20, *taps[1:], 8)), weight, past=1
+    ).values.sum().backward()
+    assert weight.grad.stride() == weight.stride()

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import torch.utils.flop_counter
 from torch.testing import assert_close
 
+import harken
 from harken import ops
 from harken.ops.rounding import round_rows
 
@@ -102,3 +103,13 @@ def test_half_precision_meets_few_shapes_too(monkeypatch, training):
         for size in range(257, 321):
             assert ops.linear(torch.randn(size, 8), weight).shape == (size, 8)
     assert rows == {288, 320}
+
+
+@pytest.mark.parametrize("prepare", [harken.Linear.bfloat16, harken.freeze, harken.quantize])
+def test_a_result_can_be_changed_in_place_whatever_its_rows(prepare):
+    layer = prepare(harken.Linear(64, 64))
+    x = torch.randn(37, 64, dtype=layer.bias.dtype)
+    with torch.no_grad():
+        y = layer(x)
+    y += torch.zeros_like(y, requires_grad=True)
+    assert_close(y.detach(), layer(x).detach_())

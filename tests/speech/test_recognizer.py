@@ -6,7 +6,7 @@ import torch
 
 import harken
 from harken.speech.segments import is_silent, segments
-from harken.speech.whisper import is_invented
+from harken.speech.whisper import is_invented, without_loop
 from tests.speech.sounds import RATE, WORDS, listener, silence, speak
 
 
@@ -144,3 +144,11 @@ def test_a_model_in_training_stays_so():
 def test_options_that_do_not_apply_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         listener().transcribe([], **options)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kept"),
+    [([1, 2, 7, 7, 7, 7], 3), ([1, 2, 3, 2, 3, 2, 3, 2], 3), ([1, 2, 3, 2, 3], 5), ([], 0)],
+)
+def test_a_loop_is_cut_after_its_first_turn(tokens, kept):
+    assert without_loop(tokens) == tokens[:kept]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from harken.blocks.factories import Factory, Norm, builder, check_norm
 from harken.core.checks import Lengths, check_counts
-from harken.core.context import Context
+from harken.core.context import Context, Visibility
 from harken.core.module import Module
 from harken.core.packed import Packed, as_packed
 from harken.core.window import Window
@@ -92,7 +92,9 @@ class TwoWayAttention(Module):
         context = Context(recordings=context.recordings)
         y = self.attention(first, memory=second, mask=mask, bias=bias, context=context)
         mask, bias = (None if pairs is None else pairs.mT for pairs in (mask, bias))
-        mask = mask if reverse_mask is None else reverse_mask
+        if reverse_mask is not None:
+            way_back = Visibility().updated(None, mask := reverse_mask, None, "reverse_")
+            way_back.check_shapes(second.layout, first.layout, "reverse_")
         z = self.memory_attention(second, memory=first, mask=mask, bias=bias, context=context)
         return (
             self._finish(y, self.norm, first, x),

@@ -40,11 +40,12 @@ def apply(part: nn.Module | None, x: Packed, context: Context, **inputs: Any) ->
     if part is None:
         return x
     if isinstance(part, Module):
-        return part(x, context=context, **({} if isinstance(part, SequenceModule) else inputs))
-    if not (part._modules and any(isinstance(module, Module) for module in part.modules())):
+        return part(x, context=context, **_taken(part, inputs))
+    inner = (module for module in part.modules() if isinstance(module, Module))
+    if not part._modules or (outermost := next(inner, None)) is None:
         return x.map(part)
     if not isinstance(part, nn.Sequential):  # A wrapper, such as activation checkpointing's.
-        y = part(x, context=context, **inputs)
+        y = part(x, context=context, **_taken(outermost, inputs))
         cut_off = torch.is_grad_enabled() and not y.values.requires_grad
         if cut_off and any(weight.requires_grad for weight in part.parameters()):
             raise RuntimeError(
@@ -55,6 +56,11 @@ def apply(part: nn.Module | None, x: Packed, context: Context, **inputs: Any) ->
     for layer in part:
         x = apply(layer, x, context, **inputs)
     return x
+
+
+def _taken(module: Module, inputs: dict[str, Any]) -> dict[str, Any]:
+    """A block of one sequence passes a memory by."""
+    return {} if isinstance(module, SequenceModule) else inputs
 
 
 def total_stride(module: nn.Module) -> int:

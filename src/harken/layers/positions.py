@@ -42,6 +42,11 @@ class AddedPositions(Positions, SequenceModule):
     """A scheme that adds to the frames, and so is a layer by itself too."""
 
     def compute(self, x: Packed, context: Context) -> Packed:
+        if x.values.dim() != 2 or not x.values.is_floating_point():
+            raise ValueError(
+                "positions are added to floating-point frames, [batch, time, dim], but each is "
+                f"{describe(x.values[:1])}. For one item pass x[None], and embed tokens first"
+            )
         return self.before_projection(x)
 
 

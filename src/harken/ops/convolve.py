@@ -111,14 +111,18 @@ def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gro
     if flat and groups == 1 and is_plain_cpu(values):
         # As one product, the weight is not laid out anew on every call.
         return linear(values.unfold(0, weight.shape[2], stride).flatten(1), weight.flatten(1), bias)
+    training = needs_gradient(weight)
+    if training and weight.shape[1] == 1:
+        # Otherwise its gradient has another stride on that axis, about which DDP warns.
+        weight = weight.flatten().view(weight.shape)
     if flat:
         # With time across the image oneDNN is faster, but its weight gradient is many times slower.
         # In bfloat16 with few channels it never returns.
         full = values.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        axis = 0 if full and not needs_gradient(weight) else 1
+        axis = 0 if full and not training else 1
         values, weight = values.unsqueeze(axis), weight.unsqueeze(2 + axis)
     padding = 0 if flat else (0, weight.shape[3] // 2)
-    cut = not flat and needs_gradient(weight) and is_plain_cpu(values)
+    cut = not flat and training and is_plain_cpu(values)
     images = _pieces(values, weight.shape[2], stride) if cut else values[None]
     images = F.conv2d(images.permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups)
     return images.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)

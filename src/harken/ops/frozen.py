@@ -57,7 +57,7 @@ def frozen_linear(
     y = torch.ops.mkldnn._linear_pointwise(
         with_filler(x.float()), weight, bias, name, [], algorithm
     )
-    return y if y.shape[0] == rows else y[:rows]
+    return y if y.shape[0] == rows else y.resize_(rows, y.shape[1])
 
 
 def _integer_product(
@@ -75,7 +75,7 @@ def _integer_product(
     zeros = torch.zeros(len(scale), dtype=torch.long)
     y = torch.ops.onednn.qlinear_pointwise(
         codes, 1.0, levels + 1, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-    )[:rows]
+    ).resize_(rows, len(scale))
     for block, step in _blocks(y, steps):
         scaled = block.mul_(step) if bias is None else torch.addcmul(bias, block, step, out=block)
         _activate(scaled, activation)

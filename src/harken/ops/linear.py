@@ -117,12 +117,15 @@ def _is_plain_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """In 16 bits `F.linear` runs on oneDNN itself, so it needs a round number of rows too."""
     rows = x.shape[0]
-    if round_rows(rows) == rows or not (is_plain_cpu(x, weight) and torch.backends.mkldnn.enabled):
+    fits = x.layout is torch.strided and weight.dim() == 2 and x.shape[1] == weight.shape[1]
+    tuned = fits and is_plain_cpu(x, weight) and torch.backends.mkldnn.enabled
+    if round_rows(rows) == rows or not tuned:
         return F.linear(x, weight, bias)
+    # Neither result is a view, which autograd would keep callers from changing in place.
+    if not needs_gradient(x, weight, bias):
+        return F.linear(with_filler(x), weight, bias).resize_(rows, weight.shape[0])
     # Filler that holds anything would reach the weight's gradient.
-    training = needs_gradient(x, weight, bias)
-    filled = F.pad(x, (0, 0, 0, round_rows(rows) - rows)) if training else with_filler(x)
-    return F.linear(filled, weight, bias)[:rows]
+    return F.linear(F.pad(x, (0, 0, 0, round_rows(rows) - rows)), weight, bias)[:rows].clone()
 
 
 def _split_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:

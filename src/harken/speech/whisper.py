@@ -120,8 +120,11 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
                 # It has run out of positions or into a loop, and a half rarely does either.
                 halves = self.recognize([(job, half) for half in _halves(segment)], beams)
                 results.append(halves[0] + halves[1])
+            elif best is not None:
+                tokens = without_loop(best.tokens) if best.truncated else best.tokens
+                results.append(self._words(tokens, frames, job, segment))
             else:
-                results.append(self._words(best.tokens, frames, job, segment) if best else [])
+                results.append([])
         return results
 
     def _search(
@@ -201,6 +204,17 @@ def is_invented(best: Hypothesis, no_speech: float) -> bool:
     if no_speech > _SURELY_NO_SPEECH and len(best.tokens) <= 8:
         return True
     return no_speech > _NO_SPEECH and (best.score < -1 or best.truncated)
+
+
+def without_loop(tokens: list[int]) -> list[int]:
+    """Keep the first turn of a phrase that the tokens end with three times or more."""
+    for period in range(1, len(tokens) // 3 + 1):
+        stop = len(tokens)
+        while stop > period and tokens[stop - 1] == tokens[stop - 1 - period]:
+            stop -= 1
+        if len(tokens) - stop >= 2 * period:
+            return tokens[:stop]
+    return tokens
 
 
 def _halves(segment: Segment) -> tuple[Segment, Segment]:
