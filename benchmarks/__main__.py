@@ -1,6 +1,7 @@
 """Print harken's time, its peer's and the floor, as a Markdown table."""
 
 import argparse
+import os
 import re
 import warnings
 
@@ -27,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run the rows whose name matches")
     parser.add_argument("--seconds", type=float, default=0.7, help="least time for each row")
-    parser.add_argument("--seed", type=int, default=1, help="draws the lengths and the weights")
+    parser.add_argument("--seed", type=int, default=2, help="draws the lengths and the weights")
     parser.add_argument("--write", action="store_true", help="rewrite the manual's table and chart")
     options = parser.parse_args()
     rows = [row for s in SUITES for row in s.rows() if re.search(options.pattern, row.name)]
@@ -35,6 +36,7 @@ def main() -> None:
         parser.error(f"no row matches {options.pattern!r}; try 'conformer-relative 256'")
     if options.write and options.pattern:
         parser.error("--write needs every row, so that the page holds one run")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "9")  # The memory profiler announces each run.
     warnings.filterwarnings("ignore", module="torch|speechbrain|slp")
     print(title := machine(), page.HEADER, sep="\n\n")
     results = {}

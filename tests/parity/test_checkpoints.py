@@ -127,10 +127,14 @@ def test_a_batch_has_the_logits_that_transformers_gives_each_item(family, tmp_pa
 
 
 @pytest.mark.parametrize("language", ["en", "de", None])
-def test_whisper_finds_the_greedy_tokens_and_the_language(language, tmp_path):
+def test_whisper_finds_the_greedy_tokens_and_the_language(language, tmp_path, monkeypatch):
     original, features = publish("whisper", tmp_path)
     model, items = harken.load(tmp_path), sounds(16_000, 24_000, 32_000)
+    # Random weights loop, and transformers leaves that in.
+    (cut,) = model.transcribe(items[0], sample_rate=16_000, language=language)
+    monkeypatch.setattr("harken.speech.whisper.without_loop", list)
     results = model.transcribe(items, sample_rate=16_000, language=language)
+    assert results[0].text.startswith(cut.text + " ")
     for x, result in zip(items, results, strict=True):
         options = {"language": language, "task": "transcribe", "max_new_tokens": 35}
         tokens = original.generate(**features(x), **options)[0].tolist()
