@@ -25,7 +25,6 @@ __all__ = [
     "cache_keys",
     "convolve",
     "dropout",
-    "keep_freed_blocks",
     "linear",
     "map_items",
     "masked_softmax",
