@@ -68,3 +68,13 @@ def test_a_depthwise_gradient_has_its_weights_strides_as_ddp_expects(taps):
         harken.pack(torch.randn(2, 20, *taps[1:], 8)), weight, past=1
     ).values.sum().backward()
     assert weight.grad.stride() == weight.stride()
+
+
+@pytest.mark.parametrize(
+    ("frames", "line"),
+    [([5.0], [5, 5, 5, 5, 5, 5, 5]), ([1.0, 2.0, 4.0], [2, 4, 2, 1, 2, 4, 2, 1, 2])],
+)
+def test_one_item_shorter_than_the_kernel_is_reflected_back_and_forth(frames, line):
+    weight = torch.randn(1, 1, 7)
+    y = ops.convolve(harken.pack([torch.tensor(frames)[:, None]]), weight, past=3, reflect=True)
+    assert_close(y.values.T, F.conv1d(torch.tensor([line]).float(), weight))

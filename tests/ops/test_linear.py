@@ -113,3 +113,22 @@ def test_a_result_can_be_changed_in_place_whatever_its_rows(prepare):
         y = layer(x)
     y += torch.zeros_like(y, requires_grad=True)
     assert_close(y.detach(), layer(x).detach_())
+
+
+@pytest.mark.parametrize("way", ["infer", "train", "bfloat16", "frozen", "int8"])
+def test_one_items_padding_may_serve_as_filler_and_hold_nan(onednn_rows, way):
+    # Post-norm and without positions, the first projections read the caller's own tensor.
+    sizes = {"dim": 256, "num_layers": 1, "num_heads": 4, "dropout": 0.0}
+    encoder = harken.TransformerEncoder(**sizes, positions=None, norm_first=False)
+    prepare = {"frozen": harken.freeze, "int8": harken.quantize}.get(way, lambda model: model)
+    encoder, x = prepare(encoder), torch.randn(1, 301, 256)
+
+    def results(fill):
+        with (
+            torch.set_grad_enabled(way == "train"),
+            torch.autocast("cpu", enabled=way == "bfloat16"),
+        ):
+            y = encoder(F.pad(x, (0, 0, 0, 99), value=fill), [301])
+        return y, torch.autograd.grad(y.sin().sum(), encoder.parameters()) if way == "train" else ()
+
+    assert_close(results(torch.nan), results(0.0), atol=0, rtol=0)
