@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import harken
 from harken import ops
+from harken.core import torch_internals
 from harken.ops.rounding import round_rows
 
 routes = sys.modules["harken.ops.linear"]
@@ -17,17 +18,17 @@ TOLERANCE = {"atol": 2e-3, "rtol": 1e-4}
 @pytest.fixture
 def onednn_rows(monkeypatch):
     """Take the oneDNN route on any processor, and list the row counts that reach it."""
-    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    if torch_internals.float_product is None:
         pytest.skip("this build of PyTorch has no oneDNN")
     monkeypatch.setattr(routes, "_is_amd", lambda: True)
     monkeypatch.setattr(routes, "_onednn_wins", lambda: True)
-    rows, operator = [], torch.ops.mkldnn._linear_pointwise
+    rows, operator = [], torch_internals.float_product
 
     def spy(x, *arguments):
         rows.append(len(x))
         return operator(x, *arguments)
 
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", spy)
+    monkeypatch.setattr(torch_internals, "float_product", spy)
     return rows
 
 

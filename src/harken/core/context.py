@@ -14,7 +14,7 @@ from harken.core.history import History
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.recorder import Recording, active_recordings
-from harken.core.tracing import is_exporting
+from harken.core.torch_internals import is_exporting
 from harken.core.window import FULL, Window
 
 

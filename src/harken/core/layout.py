@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from harken.core.checks import Lengths, check_sizes, lengths_tensor
-from harken.core.tracing import is_exporting
+from harken.core.torch_internals import (
+    assert_in_graph,
+    assume_in_graph,
+    is_exporting,
+    is_jit_tracing,
+)
 
 T = TypeVar("T")
 
@@ -94,7 +99,7 @@ class Layout:
     @classmethod
     def from_padded(cls, x: Tensor, lengths: Lengths | None, name: str = "lengths") -> Layout:
         """Check a caller's ``lengths`` against ``x`` and lay out its real frames."""
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if is_jit_tracing():
             raise RuntimeError(
                 "torch.jit.trace would fix this batch's lengths in the graph. Use torch.export"
             )
@@ -115,7 +120,7 @@ class Layout:
         if is_compiling():
             lengths = lengths.to(x.device, torch.long)
             misfits = ((lengths < 0) | (lengths > padded_length)).sum()
-            torch._assert_async(misfits == 0, f"{name} must lie between 0 and the padded length")
+            assert_in_graph(misfits == 0, f"{name} must lie between 0 and the padded length")
             return cls.from_lengths(lengths, padded_length)
         counts = lengths.tolist()
         check_sizes(name, counts, padded_length)
@@ -288,5 +293,5 @@ class Layout:
 def _unguarded(size: int) -> int:
     """The same size, as data, about which an exported graph assumes nothing."""
     size = torch.full((), size, dtype=torch.long).item()  # type: ignore[assignment]
-    torch._check(size >= 0)
+    assume_in_graph(size >= 0)
     return size

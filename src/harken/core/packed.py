@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils import _pytree as pytree
 
 from harken.core.checks import Lengths, check_counts, describe
 from harken.core.errors import Unsupported
 from harken.core.layout import Layout
+from harken.core.torch_internals import pytree
 
 
 # A dataclass, because that is where DDP and FSDP2 look for tensors.
@@ -189,15 +189,16 @@ def _unflatten(leaves: Iterable[Any], hint: _LayoutHint) -> Packed:
     return Packed(values, Layout.from_lengths(lengths, 0))
 
 
-pytree.register_pytree_node(
-    Packed,
-    lambda p: ([p.values, p.lengths], _LayoutHint(p.layout)),
-    _unflatten,
-    serialized_type_name="harken.Packed",
-    to_dumpable_context=lambda hint: None,
-    from_dumpable_context=lambda dumped: _LayoutHint(),
-    flatten_with_keys_fn=lambda p: (
-        [(pytree.GetAttrKey("values"), p.values), (pytree.GetAttrKey("lengths"), p.lengths)],
-        _LayoutHint(p.layout),
-    ),
-)
+if pytree is not None:
+    pytree.register_pytree_node(
+        Packed,
+        lambda p: ([p.values, p.lengths], _LayoutHint(p.layout)),
+        _unflatten,
+        serialized_type_name="harken.Packed",
+        to_dumpable_context=lambda hint: None,
+        from_dumpable_context=lambda dumped: _LayoutHint(),
+        flatten_with_keys_fn=lambda p: (
+            [(pytree.GetAttrKey("values"), p.values), (pytree.GetAttrKey("lengths"), p.lengths)],
+            _LayoutHint(p.layout),
+        ),
+    )

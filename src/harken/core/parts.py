@@ -10,6 +10,7 @@ from harken.core.checks import check_instance
 from harken.core.context import Context
 from harken.core.module import Module, ResizingModule, SequenceModule
 from harken.core.packed import Packed
+from harken.core.torch_internals import child_slots
 
 # On packed rows, these would mix the items.
 _SLIDING = tuple(
@@ -42,7 +43,7 @@ def apply(part: nn.Module | None, x: Packed, context: Context, **inputs: Any) ->
     if isinstance(part, Module):
         return part(x, context=context, **_taken(part, inputs))
     inner = (module for module in part.modules() if isinstance(module, Module))
-    if not part._modules or (outermost := next(inner, None)) is None:
+    if not child_slots(part) or (outermost := next(inner, None)) is None:
         return x.map(part)
     if not isinstance(part, nn.Sequential):  # A wrapper, such as activation checkpointing's.
         y = part(x, context=context, **_taken(outermost, inputs))

@@ -1,15 +1,19 @@
 """Look inside a model without changing what it returns."""
 
-import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from harken.core.checks import check_instance
 from harken.core.packed import Packed
+from harken.core.torch_internals import may_have_compiled
+
+_TRACKER = ModuleTracker()
 
 
 class Recording:
@@ -48,9 +52,32 @@ class Recording:
 
     def _accepts(self, layer: nn.Module) -> bool:
         # Checkpointing runs layers again in the backward pass, on tensors cut off from the loss.
-        return layer in self._names and torch._C._current_graph_task_id() == -1
+        return layer in self._names and not _TRACKER.is_bw
 
 
+class _Eager:
+    """Switch compiled graphs off, since they do not record, until the last thread leaves.
+
+    PyTorch's stance holds in the whole process, so overlapping blocks must share one.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._stance = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._blocks += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._stance.close()
+
+
+_eager = _Eager()
 _active: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
 
 
@@ -76,7 +103,6 @@ def record(module: nn.Module, *, attention: bool = True) -> Iterator[Recording]:
     recording = Recording(module, attention=attention)
     with ExitStack() as stack:
         stack.callback(_active.reset, _active.set((*_active.get(), recording)))
-        # Compiled graphs do not record. Without this import, which is slow, there are none.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if may_have_compiled():
+            stack.enter_context(_eager)
         yield recording

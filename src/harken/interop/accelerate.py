@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
-from harken.core.tracing import is_exporting
+from harken.core.torch_internals import is_exporting, is_jit_tracing
 from harken.core.window import FULL, Window
 from harken.interop.conversion import full_name
 from harken.interop.speechbrain import DECODER, ENCODERS
@@ -75,7 +75,7 @@ def _accelerated(peer: Any, maps: bool) -> Any:
     @functools.wraps(peer.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Reading the masks would fix one batch's lengths in a graph.
-        if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if is_exporting() or is_jit_tracing():
             return peer.forward(self, *args, **kwargs)
         call: Callable[..., Any] = attempt
         if torch.compiler.is_compiling():

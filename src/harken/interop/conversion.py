@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
+from harken.core.torch_internals import buffer_slots, parameter_slots
 
 M = TypeVar("M", bound=nn.Module)
 Fold = Callable[[Tensor], Tensor]
@@ -37,7 +38,7 @@ def convert(module: nn.Module) -> Any:
         source = getattr(link.peer, link.source)
         if (key := (id(source), link.fold)) not in copies:
             copy = link.read().detach().clone(memory_format=torch.contiguous_format)
-            is_weight = link.name in link.owner._parameters
+            is_weight = link.name in parameter_slots(link.owner)
             copies[key] = nn.Parameter(copy, source.requires_grad) if is_weight else copy
         link.write(copies[key])
     return conversion.result
@@ -85,9 +86,8 @@ class Link(NamedTuple):
         return tensor if self.fold is None else self.fold(tensor)
 
     def write(self, tensor: Tensor | None) -> None:
-        owner: Any = self.owner
-        tensors = owner._parameters if self.name in owner._parameters else owner._buffers
-        tensors[self.name] = tensor
+        weights = parameter_slots(self.owner)
+        (weights if self.name in weights else buffer_slots(self.owner))[self.name] = tensor
 
 
 class Conversion:
@@ -143,7 +143,7 @@ class Conversion:
 
     def link_all(self, ours: M, peer: nn.Module, weight: Fold | None = None) -> M:
         """Link the peer's own tensors under their names, and fold the one called weight."""
-        for name in (*ours._parameters, *ours._buffers):
+        for name in (*parameter_slots(ours), *buffer_slots(ours)):
             self.link(ours, name, peer, name, weight if name == "weight" else None)
         return ours
 

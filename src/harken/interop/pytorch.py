@@ -12,6 +12,7 @@ from harken import ops
 from harken.blocks.decoder import DecoderBlock
 from harken.blocks.stack import CrossStack, Stack
 from harken.blocks.transformer import TransformerBlock
+from harken.core.torch_internals import buffer_slots, parameter_slots
 from harken.core.window import CAUSAL
 from harken.interop.conversion import Conversion, converts
 from harken.layers.attention import MultiHeadAttention
@@ -49,8 +50,8 @@ def same(peer: Any, c: Conversion, kind: type[nn.Module] | None = None) -> Any:
     ours = object.__new__(kind or type(peer))
     nn.Module.__init__(ours)
     vars(ours).update({name: v for name, v in vars(peer).items() if not name.startswith("_")})
-    ours._parameters.update(peer._parameters)
-    ours._buffers.update(peer._buffers)
+    parameter_slots(ours).update(parameter_slots(peer))
+    buffer_slots(ours).update(buffer_slots(peer))
     return c.link_all(ours, peer)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from harken.blocks.stack import Stack
 from harken.blocks.transformer import TransformerBlock
 from harken.blocks.two_way import TwoWayAttention
+from harken.core.torch_internals import parameter_slots
 from harken.interop import pytorch
 from harken.interop.conversion import C, Conversion, converts
 from harken.layers.attention import MultiHeadAttention
@@ -174,7 +175,7 @@ def _layers(peer: Any, c: Conversion, merge: Any, embedding: Any = None) -> Recu
         embedding=embedding,
     )
     for index, layer in enumerate(ours.layers):
-        for name in layer._parameters:
+        for name in parameter_slots(layer):
             c.link(layer, name, rnn, name.replace("_l0", f"_l{index}"))
     return c.graft(ours, output_dropout=peer.drop)
 

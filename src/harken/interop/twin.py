@@ -12,10 +12,10 @@ from harken.core.context import Context
 from harken.core.errors import Unsupported
 from harken.core.masks import union, with_four_axes
 from harken.core.recorder import Recording
+from harken.core.torch_internals import child_slots, has_hooks
 from harken.core.window import FULL, Window
 from harken.interop import peer_masks
 from harken.interop.conversion import Conversion
-from harken.layers.activations import has_hooks
 from harken.layers.convolution import Convolution
 from harken.layers.hypermixing import HyperMixing
 from harken.layers.positions import RelativePositions, RotaryPositions
@@ -39,11 +39,11 @@ def twin_of(peer: nn.Module) -> "Twin":
     parts = list(peer.children())
     state: list[Any] = [_settings(peer)]
     for part in parts:
-        if has_hooks(part) or part._backward_hooks:
+        if has_hooks(part, backward=True):
             raise Unsupported(f"a hook watches its {type(part).__name__}, and would not be called")
         state += part, type(part), _settings(part)
         # Several times faster than modules(), which passes each part up through its ancestors.
-        parts += [child for child in part._modules.values() if child is not None]
+        parts += [child for child in child_slots(part).values() if child is not None]
     known = _twins.get(peer)
     if known is None or known[0] != state:
         known = _twins[peer] = state, Twin(peer)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harken.core.checks import check_choice, describe
+from harken.core.torch_internals import has_hooks
 from harken.layers.basic import Linear
 
 Activation = str | Callable[[], nn.Module]
@@ -37,16 +38,6 @@ def project_and_activate(x: Tensor, project: nn.Module, activation: nn.Module) -
     if in_place is None or y.requires_grad or has_hooks(project) or has_hooks(activation):
         return activation(y)
     return in_place(y)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook watches the module's forward pass."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or nn.modules.module._global_forward_hooks
-        or nn.modules.module._global_forward_pre_hooks
-    )
 
 
 def make_activation(activation: Activation, name: str = "activation") -> nn.Module:

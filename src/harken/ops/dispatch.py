@@ -7,7 +7,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+
+from harken.core.torch_internals import has_dispatch_mode, is_jit_tracing, is_transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,16 +31,7 @@ def is_plain(*tensors: Tensor, watched: bool = False) -> bool:
     for x in tensors:
         if type(x) not in _PLAIN or x.is_cpu != tensors[0].is_cpu:
             return False
-    return (
-        not is_transformed()
-        and (watched or not torch._C._len_torch_dispatch_stack())
-        and not torch._C._is_tracing()
-    )
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not is_transformed() and (watched or not has_dispatch_mode()) and not is_jit_tracing()
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

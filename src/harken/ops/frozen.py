@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harken.core import torch_internals
 from harken.ops.rounding import round_rows, with_filler
 
 # oneDNN's name and algorithm for each activation that it can fuse.
@@ -28,10 +29,12 @@ def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def prepack(weight: Tensor) -> Tensor:
     """Lay a weight out for `frozen_linear`. Where no kernel gains from that, it stays as it is."""
-    if weight.is_cpu and _is_x86() and weight.dtype == torch.int8:
-        return torch.ops.onednn.qlinear_prepack(weight.contiguous(), None)
-    if weight.is_cpu and _is_x86() and weight.dtype == torch.float32:
-        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+    if not (weight.is_cpu and torch.cpu.get_capabilities().get("avx2")):
+        return weight
+    if weight.dtype == torch.int8 and torch_internals.int8_prepack:
+        return torch_internals.int8_prepack(weight.contiguous(), None)
+    if weight.dtype == torch.float32 and torch_internals.float_prepack:
+        return torch_internals.float_prepack(weight.contiguous(), 256)
     return weight
 
 
@@ -54,9 +57,7 @@ def frozen_linear(
     if scale is not None:
         return _integer_product(x.float(), weight, scale.float(), bias, activation).to(x.dtype)
     name, algorithm = FUSED[activation]
-    y = torch.ops.mkldnn._linear_pointwise(
-        with_filler(x.float()), weight, bias, name, [], algorithm
-    )
+    y = torch_internals.float_product(with_filler(x.float()), weight, bias, name, [], algorithm)
     return y if y.shape[0] == rows else y.resize_(rows, y.shape[1])
 
 
@@ -73,7 +74,7 @@ def _integer_product(
     for block, inverses, target in _blocks(x, steps.reciprocal(), codes[:rows]):
         target.copy_(torch.addcmul(zero, block, inverses).view(torch.int32))
     zeros = torch.zeros(len(scale), dtype=torch.long)
-    y = torch.ops.onednn.qlinear_pointwise(
+    y = torch_internals.int8_product(
         codes, 1.0, levels + 1, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     ).resize_(rows, len(scale))
     for block, step in _blocks(y, steps):
@@ -92,11 +93,6 @@ def _blocks(*matrices: Tensor) -> Iterable[tuple[Tensor, ...]]:
 
 def _activate(y: Tensor, activation: str | None) -> Tensor:
     return y if activation is None else _IN_PLACE[activation](y)
-
-
-@functools.cache
-def _is_x86() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx2") and torch.backends.mkldnn.is_available())
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from harken.core.packed import Packed
-from harken.core.tracing import is_exporting
+from harken.core.torch_internals import is_exporting, scan_in_graph
 from harken.ops.dispatch import is_plain_cpu
 
 State = tuple[Tensor, ...]
@@ -69,8 +69,6 @@ def _scan_traced(
     state: State,
     constants: State,
 ) -> list[Packed]:
-    from torch._higher_order_ops.scan import scan as traced_scan
-
     def body(state: State, frame: Tensor) -> tuple[State, State]:
         output, state = step(frame, state, constants)
         # The operator allows no aliases among its results.
@@ -78,5 +76,5 @@ def _scan_traced(
 
     # With gradients, the operator would trace a backward pass too, which fixes the sizes.
     with torch.no_grad():
-        _, outputs = traced_scan(body, state, x.layout.pad(x.values).transpose(0, 1))
+        _, outputs = scan_in_graph(body, state, x.layout.pad(x.values).transpose(0, 1))
     return [Packed(x.layout.unpad(y.transpose(0, 1)), x.layout) for y in outputs]

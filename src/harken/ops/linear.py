@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harken.core import torch_internals
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.rounding import round_rows, with_filler
 
@@ -80,9 +81,7 @@ def _is_amd() -> bool:
 @functools.cache
 def _onednn_wins() -> bool:
     # MKL, behind F.linear, leaves AVX-512 unused on AMD processors.
-    return bool(
-        torch.cpu.get_capabilities().get("avx512_f") and torch.backends.mkldnn.is_available()
-    )
+    return bool(torch.cpu.get_capabilities().get("avx512_f") and torch_internals.float_product)
 
 
 def has_fast_products(x: Tensor) -> bool:
@@ -155,7 +154,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return torch_internals.float_product(x.contiguous(), weight, bias, "none", [], "")
 
 
 class _Product(torch.autograd.Function):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from harken.core.packed import Packed
-from harken.core.tracing import is_exporting
+from harken.core.torch_internals import is_exporting
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.gru import run_gru
 from harken.ops.items import State, scan

@@ -13,7 +13,7 @@ from harken.blocks.conformer import ConformerBlock
 from harken.blocks.decoder import DecoderBlock
 from harken.blocks.transformer import TransformerBlock
 from harken.core.checks import check_instance
-from harken.layers.activations import has_hooks
+from harken.core.torch_internals import has_hooks
 from harken.layers.basic import Linear
 from harken.layers.convolution import ConformerConvolution
 from harken.layers.feed_forward import FeedForward

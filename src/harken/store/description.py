@@ -11,6 +11,13 @@ from torch import nn
 from harken.blocks.stack import CrossStack, Stack
 from harken.core.errors import Unsupported
 from harken.core.module import Configured
+from harken.core.torch_internals import (
+    COMPILED_PREFIX,
+    buffer_slots,
+    child_slots,
+    parameter_slots,
+    uncompiled,
+)
 from harken.core.window import Window
 from harken.layers.basic import Dropout, Linear
 from harken.layers.frozen import FrozenLinear
@@ -54,8 +61,8 @@ def description_of(model: nn.Module) -> Json:
             if any(callable(value) for value in changed.values()):
                 raise Unsupported(f"its {type(live).__name__} holds a function")
             description["settings"][path] = {k: _encode(v) for k, v in changed.items()}
-        for name in built._modules | live._modules:
-            first, second = built._modules.get(name), unwrapped(live._modules.get(name))
+        for name in child_slots(built) | child_slots(live):
+            first, second = child_slots(built).get(name), unwrapped(child_slots(live).get(name))
             place = f"{path}.{name}".lstrip(".")
             if _origin(first) != _origin(second):
                 description["replaced"][place] = _encode(second)
@@ -69,9 +76,10 @@ def description_of(model: nn.Module) -> Json:
 
 def unwrapped(model: Any) -> Any:
     """The model within DDP or ``torch.compile``."""
-    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        (model,) = model.children()
-    return model
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = uncompiled(model) if isinstance(model, nn.Module) else model
+    return model if inner is model else unwrapped(inner)
 
 
 def is_tokenizer(value: Any) -> bool:
@@ -80,7 +88,7 @@ def is_tokenizer(value: Any) -> bool:
 
 def plain_name(name: str) -> str:
     """A weight's name without the wrappers of compiled parts."""
-    return name.replace("_orig_mod.", "")
+    return name.replace(COMPILED_PREFIX, "")
 
 
 def build(description: Json, tokenizer: Callable[[], Any]) -> nn.Module:
@@ -121,11 +129,11 @@ def _arguments(module: nn.Module) -> Json:
         given = {k: v for k, v in module.arguments.items() if v is not ...}
         given = {k: v for k, v in given.items() if isinstance(v, nn.Module) or not callable(v)}
         if kind in (Stack, CrossStack):
-            given["blocks"] = list(module.get_submodule("blocks")._modules.values())
+            given["blocks"] = list(child_slots(module.get_submodule("blocks")).values())
         return given
     names = inspect.signature(_SIGNATURES.get(kind, kind)).parameters.keys() - {"mode"}
     found = {name: getattr(module, name) for name in sorted(names) if hasattr(module, name)}
-    if "bias" in found and "bias" in module._parameters:
+    if "bias" in found and "bias" in parameter_slots(module):
         found["bias"] = found["bias"] is not None
     return found
 
@@ -133,7 +141,7 @@ def _arguments(module: nn.Module) -> Json:
 def _origin(module: nn.Module | None) -> Any:
     """What a module was built from, leaving its parts aside."""
     if module is None or type(module) in _CONTAINERS:
-        return type(module), list(getattr(module, "_modules", ()))
+        return type(module), [] if module is None else list(child_slots(module))
     plain = {k: v for k, v in _arguments(module).items() if _is_plain(v)}
     return type(module), _encode(plain)
 
@@ -153,7 +161,9 @@ def _settings(module: nn.Module) -> Json:
 
 def _shapes(module: nn.Module) -> Json:
     # A frozen weight's shape depends on its layout.
-    tensors = {} if isinstance(module, FrozenLinear) else module._parameters | module._buffers
+    if isinstance(module, FrozenLinear):
+        return {}
+    tensors = parameter_slots(module) | buffer_slots(module)
     return {name: x.shape for name, x in tensors.items() if x is not None}
 
 
@@ -179,7 +189,7 @@ def _encode(value: Any) -> Any:
     value = unwrapped(value)
     name = _name(type(value))
     if type(value) in _CONTAINERS:
-        return {"class": name, "parts": {k: _encode(v) for k, v in value._modules.items()}}
+        return {"class": name, "parts": {k: _encode(v) for k, v in child_slots(value).items()}}
     return {"class": name, "arguments": {k: _encode(v) for k, v in _arguments(value).items()}}
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from harken.blocks.stack import StackBase
 from harken.core.errors import Unsupported
 from harken.core.packed import pack
+from harken.core.torch_internals import BatchNormBase
 from harken.core.window import Window
 from harken.layers.attention import MultiHeadAttention
 from harken.runtime.streaming import stream
@@ -30,7 +31,7 @@ def alone_equals_batched(subject: Subject) -> None:
 
     # In training too, with BatchNorm and dropout at rest, unless something else is random.
     for part in module.train().modules():
-        part.training = not isinstance(part, nn.Dropout | nn.modules.batchnorm._BatchNorm)
+        part.training = not isinstance(part, nn.Dropout | BatchNormBase)
         if isinstance(part, MultiHeadAttention | StackBase):
             part.training = False
     state = torch.get_rng_state()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harken.core.checks import check_choice
 from harken.core.packed import Packed
-from harken.core.tracing import is_exporting
+from harken.core.torch_internals import is_exporting
 from harken.ops.attention.autograd import attend_tiles
 from harken.ops.attention.cached import attend_cached, cache_keys
 from harken.ops.attention.grid import attend_grid

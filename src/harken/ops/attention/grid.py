@@ -11,9 +11,9 @@ from torch import Tensor
 from harken.core.layout import Layout
 from harken.core.masks import with_four_axes
 from harken.core.packed import Packed
-from harken.core.tracing import is_exporting
+from harken.core.torch_internals import is_exporting, is_transformed
 from harken.ops.attention.task import Relative, Task
-from harken.ops.dispatch import at_least_float32, is_transformed, no_autocast
+from harken.ops.dispatch import at_least_float32, no_autocast
 from harken.ops.dropout import dropout
 from harken.ops.softmax import masked_softmax
 

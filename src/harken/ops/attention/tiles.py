@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harken.core.torch_internals import softmax_backward
 from harken.ops.attention.plan import Tile
 from harken.ops.dispatch import without_autocast
 from harken.ops.dropout import dropout_factors
@@ -102,7 +103,7 @@ def backward(
             grad_weights.mul_(factors)
             dropped = factors.mul_(weights)
         columns.add_to(grads[2], torch.bmm(dropped.mT, grad_output))
-        grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+        grad_scores = softmax_backward(grad_weights, weights)
         rows.copy_to(grads[0], torch.bmm(grad_scores, columns.take(x.keys)))
         columns.add_to(grads[1], torch.bmm(grad_scores.mT, rows.take(x.queries)))
         if x.relative_queries is not None and x.table is not None:
