@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint constraints.txt
 
-.PHONY: demo test parity kernel gpu docs lint bench
+.PHONY: demo test parity kernel gpu versions docs lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,18 @@ kernel: $(VENV)/.triton
 # It installs nothing, and uses the environment of $(PYTHON).
 gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(OPTIONS)
+
+# The oldest torch and ONNX Runtime that pyproject.toml admits, then the newest that are published.
+# uv, since pip may be held to an older torch. Each CUDA build of torch is a download of 3 GB.
+oldest = '$(1)==$(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)'
+test_with = $(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-$(1) \
+	&& $(BIN)/uv pip install --quiet --upgrade --python $(VENV)-$(1) --editable '.[test]' $(2) \
+	&& $(VENV)-$(1)/bin/python -m pytest --quiet --numprocesses 2 --ignore tests/test_examples.py
+
+versions: $(VENV)/.base
+	$(INSTALL) uv
+	$(call test_with,oldest,$(call oldest,torch) $(call oldest,onnxruntime))
+	$(call test_with,newest)
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build

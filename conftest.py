@@ -25,6 +25,18 @@ def pytest_configure(config):
         torch.backends.cudnn.allow_tf32 = False
 
 
+@pytest.fixture(params=["tiles", "grid"])
+def route(request, monkeypatch):
+    """Send attention of any size down one route, and fail a test that never reaches it."""
+    attention, name, calls = harken.ops.attention, f"attend_{request.param}", []
+    attend = getattr(attention, name)
+    monkeypatch.setattr(attention, name, lambda *a, **k: calls.append(1) or attend(*a, **k))
+    monkeypatch.setattr(attention, "_suits_tiles", lambda *operands: True)
+    with harken.attention_route("grid" if request.param == "grid" else "auto"):
+        yield request.param
+    assert calls, f"attention never took the {request.param}"
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_names(doctest_namespace):
     torch.manual_seed(0)

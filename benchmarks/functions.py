@@ -68,7 +68,7 @@ def _masks() -> Pair:
 
     def ours(b: Batch) -> Any:
         padding = harken.masks.from_lengths(b.lengths), harken.masks.from_padding_token(b.x, 0)
-        return harken.masks.union(harken.masks.look_ahead(b.x.shape[1]), *padding)
+        return harken.masks.intersection(harken.masks.look_ahead(b.x.shape[1]), *padding)
 
     def theirs(b: Batch) -> Any:
         padding = ~length_to_mask(b.lengths).bool() | Transformer.get_key_padding_mask(b.x, 0)

@@ -8,6 +8,7 @@ import sys
 from datetime import timedelta
 from itertools import product
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -63,6 +64,16 @@ def worker(rank, store):
     dist.destroy_process_group()
 
 
+def sampling_worker(rank, store):
+    sampler = harken.FrameBudgetSampler([5] * 12, max_frames=10)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), 2, rank)
+    shares = [None, None]
+    dist.all_gather_object(shares, [item for batch in sampler for item in batch])
+    assert len(sampler) == 3
+    assert sorted(shares[0] + shares[1]) == list(range(12))
+    dist.destroy_process_group()
+
+
 def sharded(model):
     kinds = harken.ConformerBlock, harken.TransformerBlock, harken.RecurrentEncoder
     for module in [*(part for part in model.modules() if isinstance(part, kinds)), model]:
@@ -79,6 +90,7 @@ def reference(kind):
     return model, expected
 
 
-def test_ddp_and_fsdp2_on_two_processes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("work", [worker, sampling_worker], ids=["ddp_and_fsdp2", "early_sampler"])
+def test_on_two_processes(work, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.spawn(work, (tmp_path / "store",), nprocs=2)

@@ -170,6 +170,8 @@ def test_keeps_the_promises(case):
     skipped = (
         ("long_items",) * limited + case.skipped + ("streamed_equals_offline",) * bool(offline)
     )
+    detaches = any(isinstance(part, h.LocationAwareAttention) for part in case.module.modules())
+    skipped = ("second_derivatives",) * detaches + skipped
     assert report.passed == [name for name in CHECKS if name not in skipped]
     assert tuple(report.skipped) == skipped
 

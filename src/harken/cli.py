@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 import torch
 
 from harken.core.extras import require
+from harken.core.files import staging
 from harken.runtime.freezing import freeze, quantize
 from harken.speech.audio import AudioError
 from harken.speech.transcripts import Transcript
@@ -114,16 +116,12 @@ def _render(transcript: Transcript, file: Path, format: Format) -> str:
 
 
 def _write(text: str, file: Path, format: Format, folder: Path) -> Path:
-    """No file is ever overwritten: a name that is taken gets a number."""
-    for number in itertools.count(1):
-        path = folder / f"{file.stem}{f'-{number}' if number > 1 else ''}.{format}"
-        try:
-            with path.open("x", encoding="utf-8") as target:
-                target.write(text)
-            break
-        except FileExistsError:
-            continue
-    return path
+    """The whole file or none. No file is overwritten: a name that is taken gets a number."""
+    with staging(folder / ".harken-writing") as scratch:
+        (scratch / "file").write_text(text, "utf-8")
+        numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        paths = (folder / f"{file.stem}{number}.{format}" for number in numbers)
+        return (scratch / "file").rename(next(path for path in paths if not os.path.lexists(path)))
 
 
 def _device(name: str) -> torch.device:

@@ -8,6 +8,7 @@ from torch import Tensor
 from harken import ops
 from harken.core.checks import Lengths, check_heads, check_mask, check_probabilities
 from harken.core.packed import pack
+from harken.core.storage import compact
 from harken.ops.dispatch import at_least_float32
 from harken.ops.nystrom import Segments
 
@@ -96,7 +97,7 @@ def nystrom_attention(
     q, k, v = (pack(x.transpose(1, 2), lengths) for x in (queries, keys, values))
     task = ops.Task(_scale(queries, scale), dropout=dropout)
     y = ops.attend_nystrom(q, k, v, task, ops.Nystrom(num_landmarks, inverse_iterations, segments))
-    return y.padded(queries.shape[2]).transpose(1, 2)
+    return y.map(compact).padded(queries.shape[2]).transpose(1, 2)
 
 
 def _scale(queries: Tensor, scale: float | None) -> float:

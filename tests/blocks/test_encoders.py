@@ -57,23 +57,19 @@ def test_a_short_item_beside_a_long_one_in_float32(make, positions):
     assert_close(*grads, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("route", ["auto", "grid"])
 def test_nan_in_one_item_stays_there(make, route):
     x = torch.randn(3, 6, 8)
     x[1] = torch.nan
     x.requires_grad_()
-    with harken.attention_route(route):
-        y = make()(x, [6, 4, 5])
+    y = make()(x, [6, 4, 5])
     y.sum().backward()
     assert y[::2].isfinite().all()
     assert x.grad[::2].isfinite().all()
 
 
-@pytest.mark.parametrize("route", ["auto", "grid"])
 def test_a_local_window_with_padding_is_finite(make, route):
     encoder = make(window=Window(left=1, right=1))
-    with harken.attention_route(route):
-        encoder(torch.randn(3, 30, 8), [30, 2, 9]).sin().sum().backward()
+    encoder(torch.randn(3, 30, 8), [30, 2, 9]).sin().sum().backward()
     assert all(p.grad.isfinite().all() for p in encoder.parameters())
 
 

@@ -18,18 +18,18 @@ def test_a_frame_is_padding_only_if_all_its_features_are(padding):
     assert masks.from_padding_token(x, padding).tolist() == [[[True, False, True]]]
 
 
-def test_union_hides_what_any_mask_hides():
+def test_intersection_hides_what_any_mask_hides():
     shared, per_item, per_head = (torch.rand(*axes, 3, 3) > 0.3 for axes in ((), (2,), (2, 2)))
-    both = masks.union(shared, None, per_item, per_head)
+    both = masks.intersection(shared, None, per_item, per_head)
     for item in range(2):
         assert_close(both[item], shared & per_item[item] & per_head[item])
-    assert masks.union(None) is None
+    assert masks.intersection(None) is None
 
 
 def test_masks_say_what_lengths_and_a_causal_window_say():
     encoder = reference.randomized(harken.TransformerEncoder(dim=8, num_layers=2, num_heads=2))
     x = torch.randn(2, 5, 8)
-    ahead = encoder(x, mask=masks.union(masks.look_ahead(5), masks.from_lengths([5, 3])))
+    ahead = encoder(x, mask=masks.intersection(masks.look_ahead(5), masks.from_lengths([5, 3])))
     assert_close(ahead[1, :3], encoder(x, [5, 3], window=harken.Window.causal())[1, :3])
     assert_close(encoder(x, mask=masks.from_lengths([5, 3]))[1, :3], encoder(x, [5, 3])[1, :3])
 
@@ -43,7 +43,7 @@ def test_masks_say_what_lengths_and_a_causal_window_say():
         (lambda: masks.from_padding_token([[1, 0]], 0), "x must be a Tensor"),
         (lambda: masks.from_padding_token(torch.ones(3), 0), r"x must be \[batch, time"),
         (lambda: masks.look_ahead(-1), "length must be at least 0"),
-        (lambda: masks.union(torch.ones(2, 2)), "must be a boolean tensor"),
+        (lambda: masks.intersection(torch.ones(2, 2)), "must be a boolean tensor"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -56,6 +56,7 @@ def test_bad_calls_are_named(x, options, error, message):
         encoder()(x, **options)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_is_refused_rather_than_wrong():
     with pytest.raises(RuntimeError, match=r"Use torch\.export"):

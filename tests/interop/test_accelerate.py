@@ -99,6 +99,7 @@ def test_a_hook_is_still_called(caplog):
     assert "a hook watches" in caplog.text
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_scripts_as_the_peer():
     (ours, peer), x = pair(), torch.randn(2, 4, 16)
     assert_close(torch.jit.script(ours)(x), peer(x))

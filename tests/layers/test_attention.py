@@ -8,7 +8,6 @@ from tests import reference
 
 POSITIONS = ["relative", "rotary", "sinusoidal", "learned", None]
 each_scheme = pytest.mark.parametrize("positions", POSITIONS)
-each_route = pytest.mark.parametrize("route", ["auto", "grid"])
 
 
 def attention(positions=None, **options):
@@ -22,22 +21,18 @@ def frames(*sizes, dim=8):
 
 
 @each_scheme
-@each_route
 @pytest.mark.parametrize("window", [None, Window.causal(), Window(2, 1), Window.chunked(3, 1)])
 def test_self_attention_equals_the_papers(positions, route, window):
     layer, items = attention(positions), frames(9, 0, 1, 5)
-    with harken.attention_route(route):
-        y = layer(harken.pack(items), window=window)
+    y = layer(harken.pack(items), window=window)
     expected = [reference.attention(layer, positions, x, window=window)[0] for x in items]
     assert_close(y.unbind(), expected)
 
 
 @each_scheme
-@each_route
 def test_cross_attention_equals_the_papers(positions, route):
     layer, items, memories = attention(positions), frames(7, 6, 2, 0), frames(12, 3, 0, 4)
-    with harken.attention_route(route):
-        y = layer(harken.pack(items), memory=harken.pack(memories))
+    y = layer(harken.pack(items), memory=harken.pack(memories))
     pairs = zip(items, memories, strict=True)
     assert_close(y.unbind(), [reference.attention(layer, positions, *pair)[0] for pair in pairs])
 
@@ -70,7 +65,6 @@ def test_the_padding_of_a_bias_is_never_read():
 
 
 @each_scheme
-@each_route
 @pytest.mark.parametrize("cross", [False, True])
 def test_gradcheck(positions, route, cross):
     layer = attention(positions, dropout=0.2).train()
@@ -85,17 +79,14 @@ def test_gradcheck(positions, route, cross):
         state = dict(zip(names, weights, strict=True))
         return torch.func.functional_call(layer, state, (x, [4, 3]), options)
 
-    with harken.attention_route(route):
-        assert torch.autograd.gradcheck(call, (x, memory, *weights), fast_mode=True)
+    assert torch.autograd.gradcheck(call, (x, memory, *weights), fast_mode=True)
 
 
 @each_scheme
-@each_route
 def test_causal_attention_on_cached_keys_equals_the_uncached(positions, route):
     layer, items = attention(positions, window=Window.causal()), frames(9, 5)
     memory = harken.pack(items)
-    with harken.attention_route(route):
-        cached = layer(harken.pack([items[0][-2:], items[1][-3:]]), memory=memory).unbind()
+    cached = layer(harken.pack([items[0][-2:], items[1][-3:]]), memory=memory).unbind()
     whole = layer(memory).unbind()
     assert_close(cached, [whole[0][-2:], whole[1][-3:]])
 

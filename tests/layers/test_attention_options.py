@@ -6,7 +6,7 @@ from torch.testing import assert_close
 import harken
 from harken import Window
 from tests import reference
-from tests.layers.test_attention import attention, each_route, frames
+from tests.layers.test_attention import attention, frames
 
 
 def plain(layer, x, keys, values, visible=None, scale=0.5):
@@ -40,7 +40,6 @@ def test_every_query_sees_the_extra_keys_whose_weights_come_last(learned, zero):
         assert_close(torch.cat([maps[:, :n, :n], maps[:, :n, 5:]], 2), weights)
 
 
-@each_route
 @pytest.mark.parametrize("packed", [False, True])
 def test_keys_and_values_have_their_own_inputs_and_widths(route, packed):
     sizes = {"memory_dim": 5, "memory_values_dim": 3, "head_dim": 6, "value_head_dim": 7}
@@ -50,8 +49,7 @@ def test_keys_and_values_have_their_own_inputs_and_widths(route, packed):
     memory = {"memory": k, "memory_values": v}
     if not packed:
         memory = {"memory": k.padded(7), "memory_values": v.padded(7), "memory_lengths": [6, 2]}
-    with harken.attention_route(route):
-        y = layer(harken.pack(items), **memory)
+    y = layer(harken.pack(items), **memory)
     triples = zip(items, keys, values, strict=True)
     assert_close(y.unbind(), [plain(layer, *triple, scale=0.3)[0] for triple in triples])
 
@@ -61,7 +59,6 @@ def test_only_the_named_projections_have_biases():
     assert names == ["value.bias"]
 
 
-@each_route
 @pytest.mark.parametrize("signed", [True, False])
 def test_a_users_table_is_read_at_the_querys_time_less_the_keys(route, signed, monkeypatch):
     rows = torch.randn(21, 8, dtype=torch.float64, requires_grad=True)
@@ -69,8 +66,7 @@ def test_a_users_table_is_read_at_the_querys_time_less_the_keys(route, signed, m
         dim=8, num_heads=2, signed=signed, table=lambda distances: rows[distances + 10]
     )
     layer, items = attention(scheme), frames(6, 3)
-    with harken.attention_route(route):
-        y = layer(harken.pack(items)).values
+    y = layer(harken.pack(items)).values
     monkeypatch.setattr(reference, "sinusoid", lambda d, _: rows[10 + (d if signed else abs(d))])
     expected = torch.cat([reference.attention(layer, "relative", x)[0] for x in items])
     assert_close(y, expected)

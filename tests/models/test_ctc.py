@@ -97,3 +97,11 @@ def test_a_front_end_that_cannot_work_is_refused(frontend, message):
     encoder = harken.TransformerEncoder(dim=8, num_layers=1, num_heads=2)
     with pytest.raises((TypeError, ValueError), match=message):
         harken.CTCModel(frontend=frontend, encoder=encoder, vocab_size=3)
+
+
+def test_a_token_that_is_ruled_out_leaves_the_gradients_finite():
+    allowed, targets = torch.randn(2, 6, 4, requires_grad=True), [[1, 2], [3]]
+    logits = torch.nn.functional.pad(allowed, (0, 1), value=-torch.inf)
+    losses = [harken.ctc_loss(x, targets, [6, 4]) for x in (logits, allowed)]
+    assert_close(*losses)
+    assert_close(*(torch.autograd.grad(loss, allowed) for loss in losses))

@@ -13,7 +13,7 @@ from tests import strategies
 @pytest.fixture(autouse=True, scope="module")
 def _tiles_at_every_size():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops.attention, "_SMALL_GRID_PAIRS", -1)
+        patch.setattr(ops.attention, "_suits_tiles", lambda *operands: True)
         yield
 
 
@@ -66,26 +66,22 @@ def test_both_passes_drop_the_same_weights(sizes):
     assert torch.autograd.gradcheck(attend, (q.values, k.values, v.values), fast_mode=True)
 
 
-@pytest.mark.parametrize("route", ["auto", "grid"])
 def test_dropout_drops_its_share_of_weights_and_keeps_their_mean(route):
     q = harken.pack([torch.zeros(100, 2, 4), torch.zeros(90, 2, 4)])
     v = q.with_values(torch.eye(190)[:, None].expand(-1, 2, -1))
-    with harken.attention_route(route):
-        weights = ops.attend(q, q, v, ops.Task(1.0, dropout=0.25)).values[:100, :, :100]
+    weights = ops.attend(q, q, v, ops.Task(1.0, dropout=0.25)).values[:100, :, :100]
     assert (weights == 0).float().mean() == pytest.approx(0.25, abs=0.01)
     assert weights.sum(-1).mean() == pytest.approx(1, abs=0.02)
     assert not weights[:, 0].equal(weights[:, 1])
 
 
-@pytest.mark.parametrize("route", ["auto", "grid"])
 def test_hidden_keys_get_exactly_zero_weight_at_huge_scores(route):
     q = harken.pack([torch.full((3, 1, 1), 1e5)])
     k = q.with_values(torch.tensor([-1.0, -1.0, 1.0]).view(3, 1, 1))
     v = q.with_values(torch.tensor([0.0, 0.0, 1.0]).view(3, 1, 1))
     mask = torch.ones(3, 3, dtype=torch.bool).tril()
-    with harken.attention_route(route):
-        for task in ops.Task(1.0, Window.causal()), ops.Task(1.0, mask=mask):
-            assert ops.attend(q, k, v, task).values.flatten().tolist() == [0, 0, 1]
+    for task in ops.Task(1.0, Window.causal()), ops.Task(1.0, mask=mask):
+        assert ops.attend(q, k, v, task).values.flatten().tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("observe", [None, lambda weights: None], ids=["fused", "explicit"])

@@ -78,3 +78,18 @@ def test_one_item_shorter_than_the_kernel_is_reflected_back_and_forth(frames, li
     weight = torch.randn(1, 1, 7)
     y = ops.convolve(harken.pack([torch.tensor(frames)[:, None]]), weight, past=3, reflect=True)
     assert_close(y.values.T, F.conv1d(torch.tensor([line]).float(), weight))
+
+
+@pytest.mark.parametrize(("bands", "factor"), [(1, 4), (2, 4), (3, 8), (4, 8)])
+def test_bfloat16_gradients_of_a_single_band(bands, factor):
+    sizes = {"input_dim": bands, "dim": 32, "factor": factor, "activation": "tanh"}
+    layer, x = harken.ConvolutionalSubsampling(**sizes), torch.randn(3, 200, bands)
+
+    def gradient(cast):
+        torch.full((1 << 18,), torch.nan)  # For the kernel to find, if it reads freed memory.
+        with torch.autocast("cpu", enabled=cast):
+            y, _ = layer(x, [200, 90, 33])
+        return torch.autograd.grad(y.float().square().sum(), layer.stages[-1].weight)[0]
+
+    expected = gradient(False)
+    assert (gradient(True) - expected).norm() < 0.01 * expected.norm()

@@ -50,3 +50,12 @@ def test_a_batch_without_frames_keeps_its_state(kind, batch):
     y, final = ops.recur(harken.pack(torch.zeros(batch, 0, 3)), layer, state)
     assert y.values.shape == (0, 8)
     assert_close(final, state)
+
+
+def test_a_grus_second_derivative_is_refused_and_then_right():
+    encoder = harken.RecurrentEncoder(hidden_dim=3, cell="gru").double()
+    x = torch.randn(2, 4, 3, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"mkldnn\.flags"):
+        torch.autograd.functional.hvp(lambda x: encoder(x, [4, 2]).sum(), x, x)
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert torch.autograd.gradgradcheck(lambda x: encoder(x, [4, 2]), x)

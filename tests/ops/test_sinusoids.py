@@ -1,6 +1,7 @@
 import torch
 from torch.testing import assert_close
 
+import harken
 from harken import ops
 from tests import reference
 
@@ -17,3 +18,13 @@ def test_both_routes_of_rotation_equal_the_matrix():
     expected = (reference.rotation(5, 6) @ x).T
     assert_close(ops.rotate(x.T, table), expected)
     assert_close(ops.rotate(x.T.contiguous(), table), expected)
+
+
+def test_exported_sinusoids_stay_exact_for_late_and_negative_times():
+    class Table(torch.nn.Module):
+        def forward(self, times):
+            return harken.sinusoids(times, 16)
+
+    times = torch.tensor([0, 3, -77_777, 10**9])
+    exported = torch.export.export(Table(), (times,)).module()
+    torch.testing.assert_close(exported(times), Table()(times), atol=1e-6, rtol=0)

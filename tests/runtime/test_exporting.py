@@ -99,3 +99,14 @@ def test_a_wrong_export_leaves_the_old_file(tmp_path):
 def test_refusals_name_the_remedy(module, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         harken.export(module, tmp_path / "model.onnx")
+
+
+def test_sines_are_taken_in_float32_which_old_runtimes_have(tmp_path):
+    import onnx
+
+    encoder = harken.ConformerEncoder(dim=8, num_layers=1, num_heads=2)
+    harken.export(encoder, tmp_path / "model.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
+    sines = {node.output[0] for node in graph.node if node.op_type in ("Sin", "Cos")}
+    types = {value.type.tensor_type.elem_type for value in graph.value_info if value.name in sines}
+    assert types == {onnx.TensorProto.FLOAT}

@@ -1,5 +1,8 @@
 import copy
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -157,3 +160,13 @@ def test_smoothing_saves_quiet_channels_from_a_loud_one():
         block.feed_forward.expand.weight[:, 0] /= 300
     x = torch.randn(1, 40, 64)
     assert (harken.quantize(block)(x) - block(x)).norm() < 0.015 * block(x).norm()
+
+
+def test_int8_is_close_when_onednn_is_kept_from_vnni():
+    code = """
+import torch, harken
+layer, x = torch.nn.Linear(256, 256), torch.randn(50, 256)
+assert (harken.quantize(layer)(x) - layer(x)).norm() < 0.02 * layer(x).norm()
+"""
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

@@ -1,10 +1,12 @@
 import io
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -203,3 +205,28 @@ def test_the_window_sampler_covers_its_ranges():
     chunked = {Window.chunked(size, left) for size in (2, 3, 4) for left in (1, 2, None)}
     assert set(windows) == {Window(), *chunked}
     assert windows.count(Window()) == pytest.approx(300, abs=50)
+
+
+@pytest.mark.parametrize("change", [{"ffn_dim": 256}, {"positions": None}, {"activation": "relu"}])
+@pytest.mark.parametrize("prepare", [nn.Module.eval, harken.freeze])
+def test_a_state_of_another_architecture_is_refused(prepare, change):
+    def live(**options):
+        sizes = {"dim": 64, "num_layers": 1, "num_heads": 2, "ffn_dim": 128, "positions": "rotary"}
+        return harken.stream(prepare(harken.ConformerEncoder(**sizes | options)), window=CHUNKED)
+
+    x = harken.pack(torch.randn(1, 8, 64))
+    _, states = live().step(x)
+    live(dropout=0.3).step(x, states)
+    with pytest.raises(ValueError, match="another model"):
+        live(**change).step(x, states)
+
+
+def test_a_state_that_the_first_release_saved_goes_on():
+    here, window = Path(__file__).parent, Window.chunked(2, 1)
+    model, x = (
+        harken.load(here.parent / "store/format-1/causal-encoder"),
+        torch.linspace(0, 900, 64).sin(),
+    )
+    state = load_file(here / "state-0.1.safetensors")
+    y, _ = harken.stream(model, window=window).step(harken.pack([x[27:]]), [state], final=True)
+    assert_close(y.values, model(x[None], window=window)[0][0, 6:], atol=1e-4, rtol=0)

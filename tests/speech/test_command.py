@@ -83,3 +83,15 @@ def test_a_bad_option_gets_one_line(run, arguments, message):
     status, output, (error,) = run("a.wav", *arguments.split())
     assert (status, output) == (2, "")
     assert message in error
+
+
+def test_a_write_that_fails_leaves_no_file(run):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    try:
+        status, _, (error,) = run("a.flac", "--format", "srt", "--output", "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, list(Path("out").iterdir())) == (2, [])
+    assert "too large" in error

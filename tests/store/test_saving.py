@@ -133,7 +133,7 @@ def test_a_truncated_file_is_named(tmp_path, pattern):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "format 2.*Upgrade"),
+        ({"format": 3}, "format 3.*Upgrade"),
         ({"weights": "../other.safetensors"}, "does not write"),
         ({"model": {"module": {"class": "os.system"}}}, "not a class that harken builds"),
     ],
@@ -168,3 +168,14 @@ def test_a_loaded_model_outlives_its_file(tmp_path):
     loaded, (file,) = harken.load(tmp_path), tmp_path.glob("*.safetensors")
     file.write_bytes(bytes(file.stat().st_size))
     assert loaded(x).equal(model(x))
+
+
+def test_a_model_whose_front_end_saw_the_future_keeps_its_numbers_through_later_saves(tmp_path):
+    folder, x = Path(__file__).parent / "format-1/causal-encoder", torch.randn(1, 40)
+    old = harken.load(folder)
+    new = harken.CTCModel(frontend=old.frontend, encoder=old.encoder, vocab_size=3)
+    new.head = old.head
+    assert not torch.allclose(new(x)[0], old(x)[0], atol=1e-3)
+    assert_close(reloaded(new, tmp_path)(x), new(x))
+    assert_close(reloaded(old, tmp_path)(x), old(x))
+    assert_close(harken.load(folder, into=new)(x), old(x))

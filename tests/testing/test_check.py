@@ -46,7 +46,38 @@ class CachesATable(harken.SequenceModule):
         return x * (1 if self.table is None else self.table)
 
 
+class HalfDifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope
+
+
+class KeepsItsInput(Faulty):
+    def compute(self, x, context):
+        self.latest = x
+        y = x.map(self.linear)
+        return y + self.latest
+
+
+class ReturnsAView(nn.Module):
+    def forward(self, x, lengths):
+        return harken.pack(x, lengths).padded(x.shape[1]).repeat(1, 1, 2)[..., :4]
+
+
+def reads_ahead(frame):
+    return lambda x: x + x.values.roll(-1, 0) * (x.layout.positions == frame)[:, None]
+
+
 FAULTS = [
+    *(("windows_hide_the_future", Faulty(reads_ahead(frame))) for frame in (0, 10, 15, 190)),
+    ("second_derivatives", Faulty(lambda x: x.map(HalfDifferentiable.apply))),
+    ("threads", KeepsItsInput(None)),
+    ("results_own_their_storage", ReturnsAView()),
     ("alone_equals_batched", CentresInTraining()),
     ("gradients", CachesATable()),
     ("long_items", Faulty(lambda x: x + torch.ones(5000, 4)[x.layout.positions])),

@@ -37,6 +37,8 @@ class BranchformerBlock(SequenceModule):
     torch.Size([2, 5, 8])
     """
 
+    _window_source = "attention"
+
     def __init__(
         self,
         *,

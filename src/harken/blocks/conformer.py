@@ -43,6 +43,8 @@ class ConformerBlock(SequenceModule):
     torch.Size([2, 5, 8])
     """
 
+    _window_source = "attention"
+
     def __init__(
         self,
         *,

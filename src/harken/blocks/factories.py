@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from harken.core.checks import check_counts, describe
+from harken.core.checks import check_counts, check_depth, describe
 from harken.core.module import Module
 from harken.layers.positions import (
     ABSOLUTE,
@@ -69,7 +69,8 @@ def split_positions(
     positions: PositionsName, *, dim: int, num_layers: int, num_heads: int, max_length: int | None
 ) -> tuple[Positions | None, PositionsName]:
     """Check the sizes, and return the scheme of the stack's input and that of each attention."""
-    check_counts(dim=dim, num_layers=num_layers, num_heads=num_heads)
+    check_counts(dim=dim, num_heads=num_heads)
+    check_depth(num_layers)
     if isinstance(positions, Positions):
         raise TypeError(
             "positions must be a name here, since each layer needs a scheme of its own. "

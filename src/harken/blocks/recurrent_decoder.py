@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from harken import ops
-from harken.core.checks import check_choice, check_counts, check_instance
+from harken.core.checks import check_choice, check_counts, check_depth, check_instance
 from harken.core.context import Context
 from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
@@ -33,6 +33,8 @@ class RecurrentDecoder(CrossModule):
     torch.Size([2, 5, 8])
     """
 
+    obeys_left_edge = False
+
     def __init__(
         self,
         *,
@@ -45,7 +47,8 @@ class RecurrentDecoder(CrossModule):
     ) -> None:
         super().__init__()
         input_dim = dim if input_dim is None else input_dim
-        check_counts(dim=dim, input_dim=input_dim, num_layers=num_layers)
+        check_counts(dim=dim, input_dim=input_dim)
+        check_depth(num_layers)
         check_choice("cell", cell, _CELLS)
         check_instance("attention", attention, StepAttention, "harken.ContentAttention(dim=dim)")
         if attention.input_dim != dim:

@@ -38,6 +38,8 @@ class TransformerBlock(SequenceModule):
     torch.Size([2, 5, 8])
     """
 
+    _window_source = "attention"
+
     def __init__(
         self,
         *,

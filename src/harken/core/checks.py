@@ -10,6 +10,8 @@ from torch import Tensor
 
 Lengths = Tensor | Sequence[int]
 
+MAX_LAYERS = 2048
+
 
 def describe(value: object) -> str:
     """Say briefly what a value is, for an error message."""
@@ -25,6 +27,19 @@ def check_counts(*, minimum: int = 1, **counts: object) -> None:
             raise TypeError(f"{name} must be an integer, got {describe(value)}")
         if operator.index(value) < minimum:
             raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def check_limit(limit: int, **counts: int) -> None:
+    """Refuse sizes that no model has, before they take minutes or gigabytes to build."""
+    for name, value in counts.items():
+        if value > limit:
+            raise ValueError(f"{name} must be at most {limit:,}, got {value:,}")
+
+
+def check_depth(num_layers: int) -> None:
+    """Require from 1 to `MAX_LAYERS` layers."""
+    check_counts(num_layers=num_layers)
+    check_limit(MAX_LAYERS, num_layers=num_layers)
 
 
 def check_probabilities(**probabilities: object) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from harken.core.cache import Cache
@@ -12,6 +14,7 @@ from harken.core.checks import check_bias, check_instance, check_mask
 from harken.core.errors import Unsupported
 from harken.core.history import History
 from harken.core.layout import Layout
+from harken.core.masks import intersection
 from harken.core.packed import Packed
 from harken.core.recorder import Recording, active_recordings
 from harken.core.torch_internals import is_exporting
@@ -52,6 +55,16 @@ class Visibility(NamedTuple):
                     "front; for padding pass lengths"
                 )
 
+    def visible_frames(self, layout: Layout) -> Tensor | None:
+        """Which rows the mask and the bias show to at least one query; None if there are none."""
+        shown = intersection(self.mask, None if self.bias is None else self.bias != -math.inf)
+        if shown is None:
+            return None
+        shown = shown.to(layout.device).any(1).expand(layout.batch_size, -1, -1)
+        queries = torch.arange(shown.shape[1], device=layout.device) < layout.lengths[:, None]
+        keys = (shown & queries[..., None]).any(1)
+        return keys[layout.items, layout.positions.clamp(max=keys.shape[1] - 1)]
+
 
 def _fits(pairs: Tensor, queries: Layout, keys: Layout, num_heads: int | None) -> bool:
     if not 2 <= pairs.dim() <= 4:
@@ -61,7 +74,7 @@ def _fits(pairs: Tensor, queries: Layout, keys: Layout, num_heads: int | None) -
     if is_exporting():  # Comparing sizes would fix them in the graph.
         return True
     return (pairs.dim() == 2 or pairs.shape[0] in (1, queries.batch_size)) and all(
-        size in (layout.padded_length, layout.longest, 1)
+        size == 1 or layout.longest <= size <= layout.padded_length
         for size, layout in zip(pairs.shape[-2:], (queries, keys), strict=True)
     )
 
@@ -82,6 +95,7 @@ class Context:
     Attributes:
         visibility: What frames see of each other.
         memory_visibility: What they see of the memory, in cross-attention.
+        default_window: The window of layers that have none of their own, if the call has none.
         memory_values: What cross-attention takes its values from, if not the memory.
         history: The stream's step, or None offline.
         cache: The search's step, or None outside a search.
@@ -92,6 +106,7 @@ class Context:
         *,
         visibility: Visibility | None = None,
         memory_visibility: Visibility | None = None,
+        default_window: Window | None = None,
         memory_values: Packed | None = None,
         history: History | None = None,
         cache: Cache | None = None,
@@ -99,6 +114,7 @@ class Context:
     ) -> None:
         self.visibility = Visibility() if visibility is None else visibility
         self.memory_visibility = Visibility() if memory_visibility is None else memory_visibility
+        self.default_window = FULL if default_window is None else default_window
         self.memory_values = memory_values
         self.history = history
         self.cache = cache
@@ -109,6 +125,7 @@ class Context:
         fields: dict[str, Any] = {
             "visibility": self.visibility,
             "memory_visibility": self.memory_visibility,
+            "default_window": self.default_window,
             "memory_values": self.memory_values,
             "history": self.history,
             "cache": self.cache,
@@ -119,7 +136,7 @@ class Context:
     @property
     def window(self) -> Window:
         """What each frame may see."""
-        return FULL if self.visibility.window is None else self.visibility.window
+        return self.default_window if self.visibility.window is None else self.visibility.window
 
     def observer(self, layer: nn.Module) -> Callable[[Tensor], None] | None:
         """Where ``layer`` should send its attention weights, if anyone records them."""
@@ -145,8 +162,15 @@ class Context:
         """Refuse what would hide frames from a layer that reads each item whole."""
         self.require_offline(layer)
         if not self.window.is_full:
-            raise Unsupported(f"{layer} reads each item whole, so it takes no window")
-        if masks and (self.visibility.mask is not None or self.visibility.bias is not None):
+            raise Unsupported(
+                f"{layer} reads each item whole, so it takes no window, and got {self.window}"
+            )
+        if masks:
+            self.require_no_masks(layer)
+
+    def require_no_masks(self, layer: str) -> None:
+        """Refuse a mask or a bias, which this layer would ignore."""
+        if self.visibility.mask is not None or self.visibility.bias is not None:
             raise Unsupported(f"{layer} takes no mask or bias. For padding pass lengths")
 
     def with_history(self, owner: nn.Module, x: Packed, frames: int | None) -> Packed:

@@ -9,7 +9,7 @@ from harken.core.checks import Lengths, describe
 from harken.core.context import Context
 from harken.core.module import Module
 from harken.core.packed import Packed, as_packed
-from harken.core.window import Window
+from harken.core.window import FULL, Window
 
 
 class CrossModule(Module):
@@ -61,7 +61,7 @@ class CrossModule(Module):
             if context is None:
                 self._check_frames("memory", memory, self.memory_dim)
             elif self.single_attention:
-                context = context.replace(visibility=context.memory_visibility)
+                context = context.replace(visibility=context.memory_visibility, default_window=FULL)
             frames, context = self._enter(x, lengths, window, mask, bias, context)
             source = as_packed(memory, memory_lengths, "memory", "memory_lengths")
             context = self._add_memory(frames, source, memory_mask, memory_bias, context)

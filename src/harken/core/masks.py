@@ -16,7 +16,7 @@ from harken.core.checks import (
 )
 from harken.core.window import Window
 
-__all__ = ["from_lengths", "from_padding_token", "look_ahead", "union"]
+__all__ = ["from_lengths", "from_padding_token", "intersection", "look_ahead"]
 
 
 def from_lengths(lengths: Lengths, length: int | None = None) -> Tensor:
@@ -59,10 +59,10 @@ def look_ahead(length: int, device: torch.device | None = None) -> Tensor:
     return Window.causal().visible(times[:, None], times)
 
 
-def union(*masks: Tensor | None) -> Tensor | None:
-    """Hide what any of the masks hides: ``[batch, heads, queries, keys]``, with axes of 1.
+def intersection(*masks: Tensor | None) -> Tensor | None:
+    """Show what all of the masks show: ``[batch, heads, queries, keys]``, with axes of 1.
 
-    >>> union(look_ahead(3), from_lengths([3, 2]), None).shape
+    >>> intersection(look_ahead(3), from_lengths([3, 2]), None).shape
     torch.Size([2, 1, 3, 3])
     """
     given = [mask for mask in masks if mask is not None]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, overload
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,11 @@ from torch.compiler import is_compiling
 
 from harken.core.checks import Lengths, check_instance, describe
 from harken.core.context import Context
+from harken.core.errors import Unsupported
 from harken.core.packed import Packed, as_packed
-from harken.core.window import Window
+from harken.core.storage import compact
+from harken.core.torch_internals import child_slots
+from harken.core.window import CAUSAL, Window
 
 
 class Options(TypedDict, total=False):
@@ -56,10 +60,21 @@ class Module(Configured):
     Attributes:
         input_dim: The features per input frame, if calls should check them.
         window: The window of a call that neither gives nor inherits one.
+        obeys_left_edge: True for attention, False for a recurrence, which remembers everything,
+            and None for a module that reaches a fixed distance or leaves it to its parts.
     """
 
     input_dim: int | None = None
     window: Window | None = None
+    obeys_left_edge: ClassVar[bool | None] = None
+    # The part whose causal window holds for the other parts too, lest they show it the future.
+    _window_source: ClassVar[str | None] = None
+    # False in what harken 0.1 saved or pickled, which keeps its numbers.
+    _shares_window = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shares_window = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -84,11 +99,45 @@ class Module(Configured):
             self._check_frames("x", x, self.input_dim)
         else:
             check_instance("context", context, Context, "the one that compute was given")
+        return as_packed(x, lengths), self._own_context(context, window, mask, bias)
+
+    def _own_context(
+        self,
+        context: Context,
+        window: Window | None = None,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Context:
+        """The caller's context, with a call's options and this module's window."""
         if window is None and context.visibility.window is None:
             window = self.window
         if window is not None or mask is not None or bias is not None:
             context = context.replace(visibility=context.visibility.updated(window, mask, bias))
-        return as_packed(x, lengths), context
+        if window is not None and window.left is not None:
+            self._check_left_edge(window)
+        if context.visibility.window is None and self._shares_window:
+            shared = self._inner_window()
+            context = context if shared is None else context.replace(default_window=shared)
+        return context
+
+    def _inner_window(self) -> Window | None:
+        if self._window_source is None:
+            return None
+        return causal_window(child_slots(self).get(self._window_source))
+
+    def _check_left_edge(self, window: Window) -> None:
+        """A left edge bounds attention. Without any, a recurrence would pass it over unseen."""
+        ignored = False
+        for part in self.modules():
+            obeys = getattr(part, "obeys_left_edge", None)
+            if obeys:
+                return
+            ignored = ignored or obeys is False
+        if ignored:
+            raise Unsupported(
+                f"a recurrent layer remembers all of its past, so the left edge of {window} would "
+                "have no effect. Pass a window without one, such as Window.causal()"
+            )
 
     def _leave(self, y: Packed, frames: Packed, x: Tensor | Packed) -> Tensor | Packed:
         if not isinstance(y, Packed):
@@ -99,6 +148,7 @@ class Module(Configured):
         same = y.layout is frames.layout or is_compiling() or y.layout.sizes == frames.layout.sizes
         if not same:
             raise TypeError(f"{type(self).__name__} changes lengths: make it a ResizingModule")
+        y = _compacted(y)
         return y if isinstance(x, Packed) else y.padded(x.shape[1])
 
     def _check_frames(self, name: str, x: object, dim: int | None) -> None:
@@ -214,7 +264,7 @@ class ResizingModule(Module):
         context: Context | None = None,
     ) -> tuple[Tensor, Tensor] | Packed:
         """As `SequenceModule.forward`. Windows and masks count the frames of the output."""
-        y = self.compute(*self._enter(x, lengths, window, mask, bias, context))
+        y = _compacted(self.compute(*self._enter(x, lengths, window, mask, bias, context)))
         return y if isinstance(x, Packed) else (y.padded(y.layout.padded_length), y.lengths)
 
     if TYPE_CHECKING:
@@ -246,4 +296,28 @@ class ItemModule(Module):
         context: Context | None = None,
     ) -> Tensor:
         """As `SequenceModule.forward`."""
-        return self.compute(*self._enter(x, lengths, window, mask, bias, context))
+        return compact(self.compute(*self._enter(x, lengths, window, mask, bias, context)))
+
+
+def own_windows(module: nn.Module | None) -> Iterator[Window | None]:
+    """The outermost windows that a module's parts were built with. None is attention without."""
+    if isinstance(module, Module) and (module.window is not None or module.obeys_left_edge):
+        yield module.window
+    elif module is not None:
+        for child in child_slots(module).values():
+            yield from own_windows(child)
+
+
+def causal_window(module: nn.Module | None) -> Window | None:
+    """A window that is as strict as all of a module's own, if these hide the future."""
+    found = None
+    for window in own_windows(module):
+        if window is None or window.right != 0:
+            return None
+        found = window if found is None or found == window else CAUSAL
+    return found
+
+
+def _compacted(y: Packed) -> Packed:
+    values = compact(y.values)
+    return y if values is y.values else Packed(values, y.layout)

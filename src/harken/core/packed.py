@@ -165,6 +165,15 @@ def as_packed(
     return Packed(layout.unpad(x), layout)
 
 
+def select_frames(x: Packed, kept: Tensor) -> Packed:
+    """The rows for which ``kept`` is True, as shorter items."""
+    lengths = torch.zeros_like(x.lengths).index_add(0, x.layout.items, kept.long())
+    layout = Layout.from_lengths(lengths, x.layout.longest)
+    first_kept = (~kept).long().argsort(stable=True)
+    rows = first_kept[torch.arange(layout.total, device=layout.device)]
+    return Packed(x.values.index_select(0, rows), layout)
+
+
 class _LayoutHint:
     """Carry a layout through a pytree, without making it a part of the tree's structure."""
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from harken.core.packed import Packed
 from harken.core.torch_internals import may_have_compiled
 
 _TRACKER = ModuleTracker()
+# The attribute in which a module's eval view names the module, under whose name it is recorded.
+ORIGINAL = "_original"
 
 
 class Recording:
@@ -31,16 +34,16 @@ class Recording:
         self._maps = attention
 
     def wants_attention(self, layer: nn.Module) -> bool:
-        return self._maps and layer in self._names
+        return self._maps and self._name(layer) is not None
 
     def add_attention(self, layer: nn.Module, weights: Tensor) -> None:
         if self._accepts(layer):
-            self.attention[self._names[layer]] = weights
+            self.attention[self._name(layer)] = weights
 
     def add_hidden(self, owner: nn.Module, name: str, x: Packed | None) -> None:
         """Keep ``x`` as ``name`` of ``owner``. None forgets what an earlier call left there."""
         if self._accepts(owner):
-            key = f"{self._names[owner]}.{name}".lstrip(".")
+            key = f"{self._name(owner)}.{name}".lstrip(".")
             self.hidden.pop(key, None)
             if x is not None:
                 self.hidden[key] = x
@@ -48,11 +51,14 @@ class Recording:
     def forget(self, block: nn.Module) -> None:
         """Drop the maps that an earlier call left under a block which this call skips."""
         for layer in filter(self._accepts, block.modules()):
-            self.attention.pop(self._names[layer], None)
+            self.attention.pop(self._name(layer), None)
 
     def _accepts(self, layer: nn.Module) -> bool:
         # Checkpointing runs layers again in the backward pass, on tensors cut off from the loss.
-        return layer in self._names and not _TRACKER.is_bw
+        return self._name(layer) is not None and not _TRACKER.is_bw
+
+    def _name(self, layer: nn.Module) -> Any:
+        return self._names.get(layer, self._names.get(getattr(layer, ORIGINAL, layer)))
 
 
 class _Eager:

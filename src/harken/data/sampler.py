@@ -21,7 +21,8 @@ class FrameBudgetSampler(Sampler[list[int]]):
         max_frames: The budget of one batch on one rank.
         shuffle: Draw another order for each epoch.
         seed: Must be the same on all ranks.
-        rank, world_size: By default those of the process group, if there is one.
+        rank, world_size: By default those of the process group, if there is one when the sampler
+            is used. It may be built earlier.
 
     >>> list(FrameBudgetSampler([5, 3, 4, 9, 1], max_frames=8, shuffle=False))
     [[0, 1], [2], [3], [4]]
@@ -37,21 +38,30 @@ class FrameBudgetSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if rank is None:
-            rank = torch.distributed.get_rank() if grouped else 0
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if grouped else 1
         self.lengths: list[int] = lengths_tensor("lengths", lengths, None).tolist()
-        check_counts(rank=rank, seed=seed, lengths=min(self.lengths, default=0), minimum=0)
+        check_counts(seed=seed, lengths=min(self.lengths, default=0), minimum=0)
         check_counts(max_frames=max_frames)
-        check_counts(world_size=world_size, minimum=rank + 1)
         self.max_frames, self.shuffle, self.seed = max_frames, shuffle, seed
-        self.rank, self.world_size, self.epoch = rank, world_size, 0
+        self._rank, self._world_size, self.epoch = rank, world_size, 0
+        check_counts(rank=rank or 0, minimum=0)
+        if world_size is not None:
+            check_counts(world_size=world_size, minimum=(rank or 0) + 1)
         self._first = self._fill(0)
         # Another order may pack a little worse.
         count = len(self._first) * (1.02 if shuffle else 1)
-        self._steps = -(-min(round(count), len(self.lengths)) // world_size)
+        self._batches = min(round(count), len(self.lengths))
+
+    @property
+    def rank(self) -> int:
+        if self._rank is not None:
+            return self._rank
+        return torch.distributed.get_rank() if _in_group() else 0
+
+    @property
+    def world_size(self) -> int:
+        if self._world_size is not None:
+            return self._world_size
+        return torch.distributed.get_world_size() if _in_group() else 1
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, as when resuming. Otherwise each pass takes the next."""
@@ -63,10 +73,11 @@ class FrameBudgetSampler(Sampler[list[int]]):
         return self
 
     def __len__(self) -> int:
-        return self._steps
+        return -(-self._batches // self.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
-        epoch, count = self.epoch, self._steps * self.world_size
+        check_counts(world_size=self.world_size, minimum=self.rank + 1)
+        epoch, count = self.epoch, len(self) * self.world_size
         self.epoch += 1
         # The first epoch's order is known to fit, and stands in if a hundred others do not.
         tries = (self._fill(epoch + (attempt << 20)) for attempt in range(100))
@@ -90,6 +101,10 @@ class FrameBudgetSampler(Sampler[list[int]]):
             batches[-1].append(item)
             room -= self.lengths[item]
         return batches
+
+
+def _in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _split(batches: list[list[int]], count: int) -> list[list[int]]:

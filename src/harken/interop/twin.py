@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from harken.blocks.conformer import ConformerBlock
 from harken.core.context import Context
 from harken.core.errors import Unsupported
-from harken.core.masks import union, with_four_axes
+from harken.core.masks import intersection, with_four_axes
 from harken.core.recorder import Recording
 from harken.core.torch_internals import child_slots, has_hooks
 from harken.core.window import FULL, Window
@@ -137,7 +137,7 @@ class Twin:
             masks.append(visible if window is None else None)
             biases += [] if bias is None else [bias]
         total = sum(map(with_four_axes, biases)) if biases else None
-        return {"lengths": lengths, "window": window, "mask": union(*masks), "bias": total}
+        return {"lengths": lengths, "window": window, "mask": intersection(*masks), "bias": total}
 
 
 def _callers_table(distances: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class MultiHeadAttention(CrossModule):
     torch.Size([2, 5, 8])
     """
 
-    single_attention = attends_to_itself = True
+    single_attention = attends_to_itself = obeys_left_edge = True
 
     def __init__(
         self,

@@ -9,13 +9,15 @@ from harken import ops
 from harken.core.checks import check_choice, check_instance
 from harken.core.context import Context
 from harken.core.module import ItemModule, Module
-from harken.core.packed import Packed
+from harken.core.packed import Packed, select_frames
 
 PoolingName = Literal["mean", "max", "sum", "first", "last", "ends", "summed_ends"]
 
 
 class Pooling(ItemModule):
     """Reduce each item's real frames. An empty item gives zeros.
+
+    A frame that a mask or a bias hides from every query is left out, as padding is.
 
     Args:
         mode: ``"mean"``, ``"max"``, ``"sum"``, ``"first"`` or ``"last"``. For a bidirectional
@@ -48,6 +50,9 @@ class Pooling(ItemModule):
                 f"Pooling takes [batch, time, dim], got frames of {list(x.values.shape[1:])}. "
                 "For one item pass x[None], and embed tokens first"
             )
+        context.visibility.check_shapes(x.layout, x.layout)
+        if (visible := context.visibility.visible_frames(x.layout)) is not None:
+            x = select_frames(x, visible)
         if self.mode in ops.POOLINGS:
             return ops.pool(x, self.mode)
         if x.values.shape[1] % 2:

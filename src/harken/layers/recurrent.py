@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from harken import ops
-from harken.core.checks import Lengths, check_choice, check_counts
+from harken.core.checks import Lengths, check_choice, check_counts, check_depth
 from harken.core.context import Context
 from harken.core.errors import Unsupported
 from harken.core.module import SequenceModule
@@ -52,6 +52,8 @@ class RecurrentEncoder(SequenceModule):
     (torch.Size([2, 5, 16]), torch.Size([4, 2, 8]))
     """
 
+    obeys_left_edge = False
+
     def __init__(
         self,
         *,
@@ -68,7 +70,8 @@ class RecurrentEncoder(SequenceModule):
         super().__init__()
         embedded = declared_dim(check_part("embedding", embedding))
         input_dim = embedded or hidden_dim if input_dim is None else input_dim
-        check_counts(hidden_dim=hidden_dim, input_dim=input_dim, num_layers=num_layers)
+        check_counts(hidden_dim=hidden_dim, input_dim=input_dim)
+        check_depth(num_layers)
         check_choice("cell", cell, _CELLS)
         check_choice("merge", merge, ("concat", "sum") if bidirectional else ("concat",))
         if dropout and num_layers == 1:
@@ -95,12 +98,13 @@ class RecurrentEncoder(SequenceModule):
         """Return what a call does, and the final states. Those of an empty item are zeros."""
         frames, context = self._enter(x, lengths, None, None, None, None)
         y, finals = self._run(frames, context)
-        hidden, *cell = torch.cat(finals, dim=1)
+        hidden, *cell = map(torch.cat, zip(*finals, strict=True))
         return self._leave(y, frames, x), FinalStates(hidden, cell[0] if cell else None)
 
     def _run(self, x: Packed, context: Context) -> tuple[Packed, list[Tensor]]:
         if self.bidirectional:
             context.require_whole_items("a bidirectional RecurrentEncoder")
+        context.require_no_masks("RecurrentEncoder")
         if context.cache is not None:
             raise Unsupported("RecurrentEncoder needs the whole prefix at each step")
         x, finals = apply(self.embedding, x, context), []

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from harken.core.checks import check_counts, check_instance
 from harken.core.context import Context
 from harken.core.module import ItemModule, Module, ResizingModule
-from harken.core.packed import Packed, pack
+from harken.core.packed import Packed, pack, select_frames
 from harken.core.parts import apply, check_part
 from harken.core.widths import check_joins, declared_dim, input_dim, output_dim
 from harken.layers.basic import Dropout, Linear
@@ -33,6 +34,9 @@ class PooledEncoder(ItemModule):
     torch.Size([2, 8])
     """
 
+    frontend: nn.Module | None
+    encoder: nn.Module
+
     def __init__(
         self,
         *,
@@ -53,7 +57,8 @@ class PooledEncoder(ItemModule):
             self.dim = self.pooling.output_dim(self.dim)
 
     def compute(self, x: Packed, context: Context) -> Tensor:
-        y = _encode(self, x, context)
+        x = _without_hidden_ends(apply(self.frontend, x, context), context)
+        y: Any = self.encoder(x, context=context)
         return y if self.pooling is None else self.pooling(y, context=context)
 
 
@@ -98,6 +103,10 @@ class FrameClassifier(ResizingModule):
     torch.Size([2, 5, 3])
     """
 
+    frontend: nn.Module | None
+    encoder: nn.Module
+    _window_source = "encoder"
+
     def __init__(
         self,
         *,
@@ -115,7 +124,8 @@ class FrameClassifier(ResizingModule):
         self.head = make_head(output_dim(encoder, dim), num_classes, head)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        return apply(self.head, _encode(self, x, context).map(self.dropout), context)
+        y = self.encoder(apply(self.frontend, x, context), context=context)
+        return apply(self.head, y.map(self.dropout), context)
 
 
 def _add_encoder(model: Module, frontend: nn.Module | None, encoder: nn.Module) -> None:
@@ -140,8 +150,18 @@ def _check_ends(encoder: nn.Module, mode: str) -> None:
         )
 
 
-def _encode(model: Any, x: Packed, context: Context) -> Any:
-    return model.encoder(apply(model.frontend, x, context), context=context)
+def _without_hidden_ends(x: Packed, context: Context) -> Packed:
+    """Take the frames after an item's last visible one for padding, which no convolution reads."""
+    layout, visibility = x.layout, context.visibility
+    visibility.check_shapes(layout, layout)
+    if (visible := visibility.visible_frames(layout)) is None:
+        return x
+    ends = torch.zeros_like(x.lengths).scatter_reduce(
+        0, layout.items, (layout.positions + 1) * visible, "amax"
+    )
+    shorter = select_frames(x, layout.positions < ends[layout.items])
+    shorter.layout.padded_length = layout.padded_length
+    return shorter
 
 
 def make_head(dim: int, num_classes: int | None, head: nn.Module | None) -> nn.Module:

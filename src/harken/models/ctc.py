@@ -1,5 +1,6 @@
 """Connectionist temporal classification (Graves et al., 2006)."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal
@@ -81,6 +82,8 @@ def ctc_loss(
     check_tokens("targets", tokens, frames.values.shape[1])
     _check_targets(tokens, frames.layout.sizes, blank, skip_impossible)
     scores = frames.values.log_softmax(-1, dtype=at_least_float32(frames.values.dtype))
+    # PyTorch gives an impossible token a gradient of NaN. This makes it zero.
+    scores = scores.masked_fill(scores == -math.inf, -math.inf)
     tokens = tokens.to(scores.device)
     if len(frames):
         grid = frames.layout.pad(scores, max(frames.layout.longest, 1)).transpose(0, 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from harken.core.checks import Lengths, check_instance, describe
+from harken.core.masks import with_four_axes
 from harken.core.module import ItemModule, Module
 from harken.core.packed import Packed, as_packed, pack
 from harken.core.parts import example_input
@@ -87,8 +88,13 @@ class LateFusion(Module):
         for name, encoder in self.encoders.items():
             # A missing modality runs on no frames, so that all processes stay in step.
             x = given[name] if name in given else _no_frames(encoder, size)
+            mask = masks.get(name) if name in given else None
+            vectors = encoder(x, mask=mask)
             present.append(x.lengths > 0)
-            vectors = encoder(x, mask=masks.get(name) if name in given else None)
+            if mask is not None:  # One that hides all of an item is a length of zero.
+                present[-1] = present[-1] & with_four_axes(mask).flatten(1).any(1).to(
+                    x.layout.device
+                )
             features[name] = torch.where(present[-1][:, None], vectors, 0.0)
         if self.modality_dropout is not None:
             features = self.modality_dropout(features, torch.stack(present, dim=1))

@@ -19,7 +19,7 @@ from harken.layers.embedding import Embedding
 from harken.layers.positions import LearnedPositions
 from harken.models.tokens import Tokens, as_tokens
 from harken.runtime.decoding import Decoding
-from harken.runtime.modes import evaluating
+from harken.runtime.modes import eval_view
 from harken.runtime.scorers import Scorer
 from harken.runtime.search import Hypothesis, Search
 
@@ -50,6 +50,8 @@ class SequenceToSequence(Module):
     >>> [len(best) for best in model.generate(x, [7, 3], bos=0, eos=1, beams=4, n_best=2)]
     [2, 2]
     """
+
+    _window_source = "encoder"
 
     def __init__(
         self,
@@ -178,13 +180,14 @@ class SequenceToSequence(Module):
             check_counts(max_length=max_length, minimum=min_length)
             if max_length > most:
                 raise ValueError(f"max_length={max_length}, but learned positions allow {most}")
-        with evaluating(self.modules()):
-            memory = self._encode(x, lengths, window=window)
+        model = eval_view(self)
+        with torch.no_grad():
+            memory = model._encode(x, lengths, window=window)
             limits = [
                 int(min(max(2 * n + 10, min_length), most)) if max_length is None else max_length
                 for n in memory.layout.sizes
             ]
-            return search.run(Decoding(self.decode, memory, beams=beams, cache=cache), limits)
+            return search.run(Decoding(model.decode, memory, beams=beams, cache=cache), limits)
 
     def _encode(
         self,

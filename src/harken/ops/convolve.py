@@ -23,7 +23,7 @@ class _Line(NamedTuple):
     size: int
     inputs: Tensor
     outputs: Tensor
-    layout: Layout
+    strided: Layout | None  # Not the input's own layout, whose cache holds this line.
     mirror: tuple[Tensor, Tensor] | None  # Places in the gaps, and the places that they reflect.
 
 
@@ -102,7 +102,7 @@ def _convolve_line(
     if line.mirror is not None:
         values.index_put_(line.mirror[:1], values.index_select(0, line.mirror[1]))
     values = _slide(values, weight, bias, stride, groups)
-    return Packed(values.index_select(0, line.outputs), line.layout)
+    return Packed(values.index_select(0, line.outputs), line.strided or x.layout)
 
 
 def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, groups: int) -> Tensor:
@@ -121,6 +121,9 @@ def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gro
         full = values.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         axis = 0 if full and not training else 1
         values, weight = values.unsqueeze(axis), weight.unsqueeze(2 + axis)
+    elif values.shape[1] == 1:
+        # The outer taps read padding only, and with them oneDNN's bfloat16 gradient is garbage.
+        weight = weight.narrow(3, weight.shape[3] // 2, 1)
     padding = 0 if flat else (0, weight.shape[3] // 2)
     cut = not flat and training and is_plain_cpu(values)
     images = _pieces(values, weight.shape[2], stride) if cut else values[None]
@@ -160,7 +163,7 @@ def _lay_out(
     inputs = places(layout, 1)
     mirror = _mirror(starts + past, layout.lengths, past, taps - 1 - past) if reflect else None
     if stride == 1:
-        return _Line(size, inputs + past, inputs, layout, mirror)
+        return _Line(size, inputs + past, inputs, None, mirror)
     strided = layout.resized(lambda length: (length + stride - 1) // stride)
     return _Line(size, inputs + past, places(strided, stride) // stride, strided, mirror)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken.core import torch_internals
-from harken.ops.rounding import round_rows, with_filler
+from harken.ops.rounding import round_rows, with_filler, without_filler
 
 # oneDNN's name and algorithm for each activation that it can fuse.
 FUSED = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
@@ -58,7 +58,7 @@ def frozen_linear(
         return _integer_product(x.float(), weight, scale.float(), bias, activation).to(x.dtype)
     name, algorithm = FUSED[activation]
     y = torch_internals.float_product(with_filler(x.float()), weight, bias, name, [], algorithm)
-    return y if y.shape[0] == rows else y.resize_(rows, y.shape[1])
+    return without_filler(y, rows)
 
 
 def _integer_product(
@@ -70,17 +70,22 @@ def _integer_product(
     steps = steps.clamp_(min=1e-30).div_(levels)
     # From 2**23 on, a float's last bits count whole numbers: the sum rounds, and ends in its code.
     zero = x.new_full(x.shape[1:], 2**23 + levels + 1)
-    codes = torch.empty(round_rows(rows), x.shape[1], dtype=torch.uint8)
+    codes = torch.empty(round_rows(rows), x.shape[1], dtype=torch.uint8, device="cpu")
     for block, inverses, target in _blocks(x, steps.reciprocal(), codes[:rows]):
         target.copy_(torch.addcmul(zero, block, inverses).view(torch.int32))
-    zeros = torch.zeros(len(scale), dtype=torch.long)
-    y = torch_internals.int8_product(
-        codes, 1.0, levels + 1, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-    ).resize_(rows, len(scale))
+    y = without_filler(_multiply_codes(codes, levels + 1, weight, scale), rows)
     for block, step in _blocks(y, steps):
         scaled = block.mul_(step) if bias is None else torch.addcmul(bias, block, step, out=block)
         _activate(scaled, activation)
     return y
+
+
+def _multiply_codes(codes: Tensor, zero: int, weight: Tensor, scale: Tensor) -> Tensor:
+    """``(codes - zero) @ (weight * scale).T`` for uint8 codes and a prepacked int8 weight."""
+    zeros = torch.zeros(len(scale), dtype=torch.long, device="cpu")
+    return torch_internals.int8_product(
+        codes, 1.0, zero, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )
 
 
 def _blocks(*matrices: Tensor) -> Iterable[tuple[Tensor, ...]]:
@@ -97,6 +102,13 @@ def _activate(y: Tensor, activation: str | None) -> Tensor:
 
 @functools.cache
 def _levels() -> int:
-    """Without VNNI, pairs of products are summed in 16 bits, and 8-bit inputs would saturate."""
-    features = torch.cpu.get_capabilities()
-    return 127 if features.get("avx512_vnni") or features.get("avx_vnni") else 63
+    """The largest input code: 127, or 63 if the kernel saturates on 8-bit inputs.
+
+    Without VNNI it sums pairs of products in 16 bits. Only a trial tells, since oneDNN can be told
+    to leave the processor's instructions unused.
+    """
+    with torch.device("cpu"):
+        weight = prepack(torch.full((64, 64), 127, dtype=torch.int8))
+        codes = torch.full((32, 64), 255, dtype=torch.uint8)
+        sums = _multiply_codes(codes, 128, weight, torch.ones(64, dtype=torch.float32))
+    return 127 if bool((sums == 64 * 127 * 127).all()) else 63

@@ -67,9 +67,13 @@ class _Steps(torch.autograd.Function):
         return states
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     @without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "the GRU's default CPU route has no second derivative. For create_graph=True, "
+                "run the forward pass under torch.backends.mkldnn.flags(enabled=False)"
+            )
         weight, gates, echoes, states = ctx.saved_tensors
         counts, items = ctx.counts, states.shape[1] - gates.shape[1]
         # A cell's old state lies as many cells back as the step before has items.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harken.core import torch_internals
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
-from harken.ops.rounding import round_rows, with_filler
+from harken.ops.rounding import round_rows, with_filler, without_filler
 
 # Below these sizes, oneDNN's cost per call outweighs its gain.
 _ONEDNN_MIN_MULTIPLICATIONS = 1 << 23
@@ -122,7 +122,7 @@ def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     # Neither result is a view, which autograd would keep callers from changing in place.
     if not needs_gradient(x, weight, bias):
-        return F.linear(with_filler(x), weight, bias).resize_(rows, weight.shape[0])
+        return without_filler(F.linear(with_filler(x), weight, bias), rows)
     # Filler that holds anything would reach the weight's gradient.
     return F.linear(F.pad(x, (0, 0, 0, round_rows(rows) - rows)), weight, bias)[:rows].clone()
 
@@ -146,7 +146,7 @@ def _multiply(
     if summed:
         most = round_rows(frames, down=True)
         return _onednn(x[:, :most], weight[:, :most]).addmm_(x[:, most:], weight[:, most:].T)
-    return _onednn(with_filler(x), weight, bias).resize_(frames, weight.shape[0])
+    return without_filler(_onednn(with_filler(x), weight, bias), frames)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

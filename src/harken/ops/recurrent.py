@@ -40,7 +40,8 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
     if layout.total and (x.values.is_cuda or needs_packing):
         return _recur_packed(x, layer, state)
     loop_wins = layout.batch_size > 1 or needs_gradient(x.values, *weights)
-    if layout.total and not lstm and loop_wins and is_plain_cpu(x.values, *weights):
+    tuned = is_plain_cpu(x.values, *weights) and torch.backends.mkldnn.enabled
+    if layout.total and not lstm and loop_wins and tuned:
         return run_gru(x, weights, state)
     return _recur_padded(x, weights, state)
 

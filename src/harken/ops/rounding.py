@@ -21,8 +21,24 @@ def with_filler(x: Tensor) -> Tensor:
     (rows, width), wanted = x.shape, round_rows(x.shape[0])
     if wanted == rows:
         return x
-    # The output of the last product still has its own filler behind it.
-    room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
-    if room >= wanted * width and x.is_contiguous():
-        return x.as_strided((wanted, width), (width, 1))
+    # What lies behind the rows will do, such as the filler of the product that made them.
+    storage = x.untyped_storage()
+    whole = getattr(storage, "with_filler", storage)
+    room = whole.nbytes() // x.itemsize - x.storage_offset()
+    if room >= wanted * width and x.is_contiguous() and whole.data_ptr() == storage.data_ptr():
+        return x.new_empty(0).set_(whole, x.storage_offset(), (wanted, width), (width, 1))
     return torch.cat([x, x.new_zeros(wanted - rows, width)])
+
+
+def without_filler(y: Tensor, rows: int) -> Tensor:
+    """The first rows of a new matrix, in a storage that ends with them. Nothing is copied.
+
+    A view would carry the filler's results along when it is saved, and those may come from other
+    items or earlier calls.
+    """
+    if y.shape[0] == rows:
+        return y
+    whole = y.untyped_storage()
+    storage = whole[: rows * y.shape[1] * y.itemsize]
+    storage.with_filler = whole
+    return y.new_empty(0).set_(storage, 0, (rows, y.shape[1]), (y.shape[1], 1))

@@ -1,11 +1,13 @@
 """Sinusoid tables and rotation. Angles are computed in float64, so late frames stay exact."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
 from harken.core.checks import check_instance
+from harken.core.torch_internals import is_exporting
 from harken.ops.dispatch import at_least_float32, is_plain, is_plain_cpu
 
 # For items up to this long, making the table would be a noticeable part of a layer's time.
@@ -25,8 +27,12 @@ def sinusoids(
     exact = torch.float32 if times.device.type == "mps" else torch.float64  # MPS has no float64.
     exponents = torch.arange(0, dim, 2, dtype=exact, device=times.device) / -dim
     angles = times.to(exact)[..., None] * base**exponents
+    if is_exporting() and dtype != torch.float64:
+        # ONNX Runtime before 1.29 has no cosine in float64. Within one turn, float32 is as good.
+        turn = torch.tensor(math.tau, dtype=exact, device=times.device)
+        angles = (angles - (angles / turn + 0.5).long() * turn).float()
     table = torch.stack([angles.sin().to(dtype), angles.cos().to(dtype)], dim=-1).flatten(-2)
-    return table[..., :dim] if dim % 2 else table
+    return table[..., :dim].clone() if dim % 2 else table
 
 
 def sinusoid_range(

@@ -80,7 +80,7 @@ class Decoding:
         self._prefixes = torch.cat([*earlier, x[:, :, None]], dim=2)
         memory = self._memory_of([item for item in range(shape[0]) for _ in range(self.beams)])
         y = self._decoder(pack(self._prefixes.flatten(0, 1)), memory=memory)
-        return y.padded()[:, -1].unflatten(0, shape)
+        return y.padded()[:, -1].unflatten(0, shape).clone()
 
     def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
         """Keep only ``items``, and let their hypotheses continue those in ``parents``.

@@ -1,7 +1,6 @@
 """Export to ONNX, and prove the result before it is kept."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.core.extras import require
+from harken.core.files import staging
 from harken.core.module import ItemModule, ResizingModule, SequenceModule
 from harken.core.packed import pack
 from harken.core.parts import example_input, total_stride
 from harken.layers.frozen import DOES_NOT_EXPORT, FrozenLinear
-from harken.runtime.modes import evaluating
+from harken.runtime.modes import eval_view
 from harken.runtime.streaming import Stream
 from harken.runtime.traced_step import TracedStep
 
@@ -43,26 +43,23 @@ def export(
     root = module.module if isinstance(module, Stream) else module
     item = _check(root, example)
     unit = module.chunk if isinstance(module, Stream) else total_stride(root)
-    traced = TracedStep(module) if isinstance(module, Stream) else root
+    traced = TracedStep(module) if isinstance(module, Stream) else eval_view(root)
     path = Path(path)
-    with (
-        tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as scratch,
-        evaluating(traced.modules()),
-        torch.random.fork_rng(devices=[]),
-    ):
-        torch.manual_seed(0)
-        _trace(traced, _batch(item, [unit * n for n in _TRACED])).save(Path(scratch) / path.name)
-        session = runtime.InferenceSession(Path(scratch) / path.name)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path.parent} is no folder, so {path.name} cannot go into it")
+    with staging(path.with_name(f".exporting-{path.name}")) as scratch, torch.no_grad():
+        _trace(traced, _batch(item, [unit * n for n in _TRACED])).save(scratch / path.name)
+        session = runtime.InferenceSession(scratch / path.name)
         for sizes in _CHECKED:
             x, lengths = _batch(item, [unit * n for n in sizes])
             if isinstance(module, Stream):
                 _compare(_steps(session, module, x, lengths))
             else:
-                y = module(x, lengths := (lengths - 1).clamp(min=0))
+                y = traced(x, lengths := (lengths - 1).clamp(min=0))
                 results = session.run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
                 _compare(zip(results, y if isinstance(y, tuple) else [y], strict=True))
         del session
-        for file in sorted(Path(scratch).iterdir(), reverse=True):
+        for file in sorted(scratch.iterdir(), reverse=True):
             file.replace(path.parent / file.name)
 
 
@@ -86,12 +83,10 @@ def _check(module: Any, example: Tensor | None) -> Tensor:
 
 def _batch(item: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
     shape = (len(sizes), max(sizes), *item.shape[1:])
-    x = (
-        torch.randn(shape)
-        if item.is_floating_point()
-        else torch.randint(int(item.max()) + 1, shape)
-    )
-    return x, torch.tensor(sizes)
+    generator = torch.Generator().manual_seed(sum(sizes))
+    if item.is_floating_point():
+        return torch.randn(shape, generator=generator), torch.tensor(sizes)
+    return torch.randint(int(item.max()) + 1, shape, generator=generator), torch.tensor(sizes)
 
 
 def _trace(module: Any, inputs: tuple[Any, ...]) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 import traceback
-import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,11 +14,14 @@ from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
 from harken.core.history import History, State
 from harken.core.layout import Layout
-from harken.core.module import Module, ResizingModule, SequenceModule
+from harken.core.module import Module, ResizingModule, SequenceModule, own_windows
 from harken.core.packed import Packed, as_packed, pack
 from harken.core.parts import total_stride
+from harken.core.recorder import ORIGINAL
+from harken.core.storage import compact
 from harken.core.window import Window
-from harken.runtime.modes import evaluating
+from harken.runtime.modes import eval_view
+from harken.runtime.signatures import is_signed, signatures
 
 
 def stream(module: nn.Module, *, window: Window | None = None) -> "Stream":
@@ -48,17 +50,31 @@ class Stream:
         self.module: Any = module
         self.window = check_window(window)
         self.names = {part: name for name, part in module.named_modules()}
+        self._parts = list(self.names)
+        self._view: tuple[nn.Module, list[nn.Module]] | None = None
         windows = [window] if window else list(_windows(module))
         self.chunk = total_stride(module) * math.lcm(*(w.chunk for w in windows))
         self.latency = self.chunk - 1
         self._states: list[State | None] | None = None
         self._layouts: dict[Hashable, Layout] = {}
-        weights = [(name, *weight.shape) for name, weight in module.named_parameters()]
-        self._signature = zlib.crc32(repr((windows, weights)).encode())
+        self._signatures = signatures(module, windows)
         self._last: Any = None
         self._no_output: Tensor | None = None
-        with evaluating(self.names):
-            self._probe(module, window)
+        with torch.no_grad():
+            view = self.evaluated()
+            self._probe(view, view._own_context(Context(recordings=()), window))
+
+    def evaluated(self) -> Any:
+        """The module in eval mode, whichever mode it is in by now."""
+        if not any(part.training for part in self._parts):
+            return self.module
+        if self._view is None or any(part.training for part in self._view[1]):
+            view = eval_view(self.module)
+            self.names |= {
+                part: self.names[getattr(part, ORIGINAL, part)] for part in view.modules()
+            }
+            self._view = view, list(view.modules())
+        return self._view[0]
 
     @property
     def states(self) -> list[State | None] | None:
@@ -118,8 +134,10 @@ class Stream:
         outputs, sizes = self._no_output, [0] * len(x)
         if ready or outputs is None:
             history = History(self.names, [old[item] for item in ready] or [{}], self._layouts)
-            with evaluating(self.names):
-                y = self.run(pack(list(ready.values()) or [x.values[:0]]), history)
+            with torch.no_grad():
+                y = self.run(
+                    self.evaluated(), pack(list(ready.values()) or [x.values[:0]]), history
+                )
             outputs, self._no_output = y.values, y.values.new_empty(0, *y.values.shape[1:])
             for item, size, state in zip(ready, y.layout.sizes, history.states, strict=False):
                 sizes[item] = size
@@ -127,10 +145,10 @@ class Stream:
         y = Packed(outputs, Layout.from_sizes(sizes, outputs.device))
         return y, [None if end else state for state, end in zip(new, ends, strict=True)]
 
-    def run(self, x: Packed, history: History) -> Packed:
+    def run(self, module: nn.Module, x: Packed, history: History) -> Packed:
         """The module's own call, on whole chunks."""
         context = Context(history=history, recordings=())
-        return self.module(history.admit(x), window=self.window, context=context)
+        return module(history.admit(x), window=self.window, context=context)
 
     def _advance(self, x: Tensor | Packed, final: bool) -> Any:
         self.module._check_frames("x", x, self.module.input_dim)
@@ -151,14 +169,18 @@ class Stream:
         for item, state in enumerate(states):
             if state is not None and not isinstance(state, dict):
                 raise TypeError(f"states[{item}] must come from step, got {describe(state)}")
-            if state is not None and int(state.get("signature", -1)) != self._signature:
+            if state is not None and not is_signed(state, self._signatures):
                 raise ValueError(f"states[{item}] comes from another model or another window")
-        return [state or {"signature": torch.tensor(self._signature)} for state in states]
+        return [
+            state or {k: torch.tensor(v, device="cpu") for k, v in self._signatures.items()}
+            for state in states
+        ]
 
-    def _probe(self, module: Any, window: Window | None) -> None:
+    def _probe(self, module: Any, context: Context) -> None:
         """Try two chunks on each outermost part that says what it takes."""
         if isinstance(module, Module):
-            window = window or module.window
+            context = module._own_context(context)
+            window = context.visibility.window
             alone = isinstance(module, CrossModule) and module.attends_to_itself
             if not (alone or isinstance(module, SequenceModule | ResizingModule)):
                 reason = "it does not map frames to frames. Stream the encoder inside it"
@@ -166,16 +188,15 @@ class Stream:
             windows = [window] if window else _windows(module)
             size = total_stride(module) * math.lcm(*(w.chunk for w in windows))
             if (x := module.example_input(2 * size)) is not None:
-                return self._try(module, x, window)
+                return self._try(module, x, context)
         for child in module.children():
-            self._probe(child, window)
+            self._probe(child, context)
         return None
 
-    def _try(self, module: Module, x: Tensor, window: Window | None) -> None:
+    def _try(self, module: Module, x: Tensor, context: Context) -> None:
         def run(frames: Tensor, state: State) -> tuple[Tensor, State]:
             history = History(self.names, [state], {})
-            context = Context(history=history, recordings=())
-            y = module(history.admit(pack([frames])), window=window, context=context)
+            y = module(history.admit(pack([frames])), context=context.replace(history=history))
             return y.values.float(), history.states[0]
 
         like = next(filter(Tensor.is_floating_point, self.module.parameters()), torch.empty(0))
@@ -207,19 +228,8 @@ class Stream:
 
 def _apart(states: Sequence[State | None]) -> list[State | None]:
     """Copy views, or saving one stream's state would save its neighbours' frames too."""
-    return [
-        state
-        and {
-            name: x if x.nbytes == x.untyped_storage().nbytes() else x.clone()
-            for name, x in state.items()
-        }
-        for state in states
-    ]
+    return [state and {name: compact(x) for name, x in state.items()} for state in states]
 
 
 def _windows(module: nn.Module) -> Iterator[Window]:
-    if isinstance(module, Module) and module.window is not None:
-        yield module.window
-    else:
-        for child in module.children():
-            yield from _windows(child)
+    return filter(None, own_windows(module))

@@ -20,11 +20,11 @@ class TracedStep(nn.Module):
 
     def __init__(self, stream: Stream) -> None:
         super().__init__()
-        self.module, self._stream = stream.module, stream
+        self.module, self._stream = stream.evaluated(), stream
 
     def forward(self, x: Tensor, lengths: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
         history = _BatchHistory(self._stream, state)
-        y = self._stream.run(as_packed(x, lengths), history)
+        y = self._stream.run(self.module, as_packed(x, lengths), history)
         return y.layout.pad(y.values, y.layout.padded_length), y.lengths, history.new
 
 

@@ -29,9 +29,6 @@ class CTCRecognizer(CTCModel, Recognizer):
         blank: The blank's index.
     """
 
-    frontend: nn.Module
-    encoder: nn.Module
-
     def __init__(
         self,
         *,
@@ -59,10 +56,15 @@ class CTCRecognizer(CTCModel, Recognizer):
             raise ValueError("a CTC model takes neither a language nor beams. Those are Whisper's")
 
     def recognize(self, batch: Sequence[tuple[Job, Segment]], beams: int) -> list[list[Word]]:
+        context = self._own_context(Context())
         # One by one: a front end's tensors are many times the size of the encoder's.
         inputs = (pack([self._to_weights(segment.samples, cast=True)]) for _, segment in batch)
-        frames = pack([apply(self.frontend, x, Context()).values for x in inputs])
-        best = self.encoder(frames).map(self.head).map(lambda logits: logits.argmax(1))
+        frames = pack([apply(self.frontend, x, context).values for x in inputs])
+        best = (
+            self.encoder(frames, context=context)
+            .map(self.head)
+            .map(lambda logits: logits.argmax(1))
+        )
         return [
             self._words(path.tolist(), segment)
             for path, (_, segment) in zip(best.unbind(), batch, strict=True)

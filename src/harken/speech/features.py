@@ -7,11 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken import ops
-from harken.core.checks import check_counts, check_probabilities, describe
+from harken.core.checks import check_counts, check_limit, check_probabilities, describe
 from harken.core.context import Context
+from harken.core.errors import Unsupported
 from harken.core.module import ResizingModule, SequenceModule
 from harken.core.packed import Packed
 from harken.ops.dispatch import at_least_float32, no_autocast
+
+# The Fourier basis has about as many numbers as the square of this.
+_MAX_FFT_SIZE, _MAX_MELS = 8192, 2048
 
 
 class LogMel(ResizingModule):
@@ -24,7 +28,7 @@ class LogMel(ResizingModule):
         num_mels: Features per frame.
         frame_length: Samples under the Hann window; by default 25 ms.
         hop: Samples per frame; by default 10 ms.
-        fft_size: By default the next power of two.
+        fft_size: By default the next power of two; at most 8,192.
         floor: Added to the power before the logarithm.
         periodic: The window's form, as for `torch.hann_window`.
         center: Centre frame ``t`` on sample ``t * hop`` instead. That gives ``n // hop`` frames,
@@ -57,6 +61,8 @@ class LogMel(ResizingModule):
         check_counts(frame_length=length, minimum=self.stride)
         fft_size = 1 << (length - 1).bit_length() if fft_size is None else fft_size
         check_counts(fft_size=fft_size, minimum=length)
+        check_limit(_MAX_FFT_SIZE, frame_length=length, fft_size=fft_size)
+        check_limit(_MAX_MELS, num_mels=num_mels)
         self.sample_rate, self.dim, self.frame_length = sample_rate, num_mels, length
         self.floor, self.center, self.preemphasis = floor, center, preemphasis
         # Not buffers, which half() would round.
@@ -75,6 +81,11 @@ class LogMel(ResizingModule):
             )
         if self.center:
             context.require_offline("LogMel(center=True)")
+            if context.window.right == 0:
+                raise Unsupported(
+                    f"LogMel(center=True) reads samples after each frame, which {context.window} "
+                    "hides. Use the default framing"
+                )
         hop, length, dtype = self.stride, self.frame_length, x.values.dtype
 
         def count(samples: Tensor) -> Tensor:

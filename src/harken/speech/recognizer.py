@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from harken.core.checks import check_counts
-from harken.runtime.modes import evaluating
+from harken.runtime.modes import eval_view
 from harken.speech.audio import Audio, AudioError, opened, read_blocks
 from harken.speech.segments import Segment, is_silent, segments
 from harken.speech.transcripts import Transcript, Word
@@ -114,8 +115,8 @@ class Recognizer(nn.Module):
 
         def run() -> None:
             for batch in _batches(waiting, budget, limits.least):
-                with evaluating(self.modules()):
-                    heard = self.recognize(batch, beams)
+                with torch.no_grad():
+                    heard = eval_view(self).recognize(batch, beams)
                 for (job, _), words in zip(batch, heard, strict=True):
                     job.words += words
                 if progress is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from harken.blocks.stack import CrossStack, Stack
+from harken.core.checks import describe
 from harken.core.errors import Unsupported
 from harken.core.module import Configured
 from harken.core.torch_internals import (
@@ -98,9 +99,12 @@ def build(description: Json, tokenizer: Callable[[], Any]) -> nn.Module:
         parent, _, name = path.rpartition(".")
         setattr(model.get_submodule(parent), name, _build(part, tokenizer))
     for path, settings in description["settings"].items():
-        vars(model.get_submodule(path)).update(
-            {k: _build(v, tokenizer) for k, v in settings.items()}
-        )
+        values = {k: _build(v, tokenizer) for k, v in settings.items()}
+        if not all(_is_setting(k) and _is_plain(v) for k, v in values.items()):
+            raise ValueError(f"the settings of {path!r} must be plain, public attributes")
+        vars(model.get_submodule(path)).update(values)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"its root is {describe(model)}")
     return model
 
 
@@ -154,8 +158,12 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, Real | str | Window | None)
 
 
+def _is_setting(name: str) -> bool:
+    return not name.startswith("_") and name not in ("training", "arguments")
+
+
 def _settings(module: nn.Module) -> Json:
-    public = (k for k in vars(module) if k[0] != "_" and k not in ("training", "arguments"))
+    public = filter(_is_setting, vars(module))
     return {k: v for k in public if _is_plain(v := vars(module)[k]) or callable(v)}
 
 
@@ -211,6 +219,8 @@ def _build(value: Any, tokenizer: Callable[[], Any]) -> Any:
             return tokenizer() if "tokenizer" in value else each(value["mapping"])
         if value["class"] not in classes:
             raise Unsupported(f"{value['class']!r} is not a class that harken builds")
+        if "device" in value.get("arguments", {}):
+            raise ValueError("a description names no device")
         module = classes[value["class"]](**each(value.get("arguments", {})))
         for name, part in each(value.get("parts", {})).items():
             module.add_module(name, part)

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from harken.core.budget import BuildBudget
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.core.extras import require
 from harken.interop.checkpoints import check_family, load_checkpoint
-from harken.interop.checkpoints.files import Settings, read_json, read_tokenizer, read_weights
+from harken.interop.checkpoints.files import Settings, parse_tokenizer, read_json
 from harken.store.description import build, plain_name, unwrapped
-from harken.store.saving import FORMAT, INDEX, STORED
+from harken.store.folder import INDEX, Saved, read_folder
+from harken.store.migration import migrate
 
 
 def load(
@@ -38,37 +40,31 @@ def load(
     folder, name = Path(name) if os.path.isdir(name) else _download(name), os.fspath(name)
     if into is None and not (folder / INDEX).exists():
         return load_checkpoint(folder, name).to(device, dtype or torch.float32).eval()
-    index = read_json(folder / INDEX, name)
-    if index["format"] != FORMAT:
-        raise Unsupported(
-            f"{name} has format {index['format']}, and this harken reads {FORMAT}. Upgrade harken"
-        )
-    weights = read_weights(_file(folder, index, "weights"), name)
-    model = (
-        _built(folder, index, weights, name)
-        if into is None
-        else _filled(into, index, weights, name)
-    )
+    saved = read_folder(folder, name)
+    model = _built(saved, name) if into is None else _filled(into, saved, name)
+    migrate(unwrapped(model), saved.index)
     return model if device is None and dtype is None else model.to(device, dtype)
 
 
-def _file(folder: Path, index: Settings, entry: str) -> Path:
-    if not STORED.fullmatch(str(index[entry])):
-        raise ValueError(f"{index.source} names {index[entry]!r}, which save does not write")
-    return folder / index[entry]
-
-
-def _built(folder: Path, index: Settings, weights: dict[str, Any], name: str) -> nn.Module:
+def _built(saved: Saved, name: str) -> nn.Module:
+    index, weights, text = saved.index, saved.weights, saved.tokenizer
     if index["model"] is None:
         raise Unsupported(
             f"{name} has weights only, since {index['reason']}. Build the model, and pass into="
         )
     try:
-        model = build(
-            index["model"], lambda: read_tokenizer(_file(folder, index, "tokenizer"), name)
-        )
-    except (AttributeError, TypeError) as error:
-        raise ValueError(f"{index.source} does not describe a model: {error}") from None
+        with BuildBudget("it", len(weights)):
+            model = build(index["model"], lambda: parse_tokenizer(text, index["tokenizer"], name))
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        kind = Unsupported if isinstance(error, Unsupported) else ValueError
+        raise kind(f"{index.source} does not describe a model: {error}") from None
     # Under all of its names a weight is one object, so shared weights stay shared.
     frozen = set(index["frozen"])
     for key in weights.keys() & dict(model.named_parameters(remove_duplicate=False)):
@@ -79,22 +75,32 @@ def _built(folder: Path, index: Settings, weights: dict[str, Any], name: str) ->
     return model.eval()
 
 
-def _filled(model: nn.Module, index: Settings, weights: dict[str, Any], name: str) -> nn.Module:
+def _filled(model: nn.Module, saved: Saved, name: str) -> nn.Module:
     check_instance("into", model, nn.Module, "the model that was saved")
-    unwrapped(model).load_state_dict(_matched(unwrapped(model), index, weights, name))
+    state = _matched(unwrapped(model), saved.index, saved.weights, name)
+    unwrapped(model).load_state_dict(state)
     return model
 
 
 def _matched(model: nn.Module, index: Settings, weights: dict[str, Any], name: str) -> Any:
     """Compare first, since PyTorch would copy the weights that fit before it refuses the rest."""
     weights |= {key: weights[first] for key, first in index["shared"].items() if first in weights}
-    state = model.state_dict()
+    state = model.state_dict(keep_vars=True)
     shapes = [{plain_name(k): list(x.shape) for k, x in side.items()} for side in (weights, state)]
     for key in shapes[0] | shapes[1]:
         stored, needed = (side.get(key, "missing") for side in shapes)
         if stored != needed:
             raise ValueError(f"{key} is {stored} in {name}, but {needed} in the model")
-    return {key: weights[plain_name(key)] for key in state}
+    matched = {key: weights[plain_name(key)] for key in state}
+    firsts: dict[int, str] = {}
+    for key, tensor in state.items():
+        first = firsts.setdefault(id(tensor), key)
+        if matched[first] is not matched[key] and not matched[first].equal(matched[key]):
+            raise ValueError(
+                f"{first} and {key} are one weight in the model, but differ in {name}. "
+                "Build the model without tying them"
+            )
+    return matched
 
 
 def _download(name: str | os.PathLike[str]) -> Path:

@@ -1,10 +1,8 @@
 """Write a model's folder, all at once or not at all."""
 
-import hashlib
 import json
 import os
-import re
-import tempfile
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,10 +12,12 @@ from torch import Tensor, nn
 
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
+from harken.core.files import locked
 from harken.store.description import description_of, is_tokenizer, plain_name, unwrapped
+from harken.store.folder import FORMAT, INDEX, STORED, digest
+from harken.store.migration import unshared_windows
 
-FORMAT, INDEX = 1, "harken.json"
-STORED = re.compile(r"(weights-[0-9a-f]{12}\.safetensors|tokenizer-[0-9a-f]{12}\.json)")
+_STAGING, _JOURNAL = ".saving-files", "journal"
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -32,33 +32,63 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         plain_name(name) for name, weight in model.named_parameters() if not weight.requires_grad
     ]
     index: dict[str, Any] = {"format": FORMAT, "shared": shared, "frozen": frozen}
+    index["unshared_windows"] = unshared_windows(model)
     try:
         index["model"] = description_of(model)
     except Unsupported as reason:
         index |= {"model": None, "reason": str(reason)}
     folder.mkdir(parents=True, exist_ok=True)
-    old = (folder / INDEX).read_text("utf-8", "replace") if (folder / INDEX).exists() else ""
-    # Files are named after their contents, so the old ones stand until the index moves on.
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+    with locked(folder / ".saving.lock"):
+        _clean(folder)
+        try:
+            (folder / _STAGING).mkdir()
+            _note(folder, _text(folder / INDEX))
+            # Files are named after their contents, so the old ones stand until the index moves on.
+            index["weights"] = _put(
+                folder, "weights-{}.safetensors", lambda p: save_file(weights, p)
+            )
+            tokenizer: Any = getattr(model, "tokenizer", None)
+            if is_tokenizer(tokenizer):
+                index["tokenizer"] = _put(
+                    folder, "tokenizer-{}.json", lambda p: tokenizer.save(str(p))
+                )
+            _put(folder, INDEX, lambda p: p.write_text(json.dumps(index, indent=1), "utf-8"))
+        finally:
+            _clean(folder)
 
-        def put(name: str, write: Callable[[Path], object]) -> str:
-            path = Path(scratch) / "file"
-            path.touch()
-            mode = path.stat().st_mode  # safetensors would leave it unreadable to others.
-            write(path)
-            path.chmod(mode)
-            with path.open("rb+") as file:
-                name = name.format(hashlib.file_digest(file, "sha256").hexdigest()[:12])
-                os.fsync(file.fileno())
-            path.replace(folder / name)
-            return name
 
-        index["weights"] = put("weights-{}.safetensors", lambda path: save_file(weights, path))
-        if is_tokenizer(tokenizer := getattr(model, "tokenizer", None)):
-            index["tokenizer"] = put("tokenizer-{}.json", lambda path: tokenizer.save(str(path)))  # type: ignore[union-attr]
-        put(INDEX, lambda path: path.write_text(json.dumps(index, indent=1), "utf-8"))
-    for name in set(STORED.findall(old)) - {index["weights"], index.get("tokenizer")}:
-        (folder / name).unlink(missing_ok=True)
+def _put(folder: Path, name: str, write: Callable[[Path], object]) -> str:
+    """Write a file aside, and move it in under ``name``, completed by its hash."""
+    path = folder / _STAGING / "file"
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave it unreadable to others.
+    write(path)
+    path.chmod(mode)
+    with path.open("rb+") as file:
+        name = name.format(digest(file))
+        os.fsync(file.fileno())
+    _note(folder, name)
+    path.replace(folder / name)
+    return name
+
+
+def _note(folder: Path, text: str) -> None:
+    """Mark the files that ``text`` names as harken's, for `_clean` in this save or a later one."""
+    with (folder / _STAGING / _JOURNAL).open("a", encoding="utf-8") as journal:
+        journal.writelines(f"{name}\n" for name in STORED.findall(text))
+
+
+def _clean(folder: Path) -> None:
+    """Remove what saves, killed ones too, have written and the index does not name."""
+    needed = set(STORED.findall(_text(folder / INDEX)))
+    for staging in filter(Path.is_dir, folder.glob(".saving-*")):
+        for name in set(STORED.findall(_text(staging / _JOURNAL))) - needed:
+            (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(staging)
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8", "replace") if path.exists() else ""
 
 
 def _weights(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:

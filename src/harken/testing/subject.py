@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from harken.core.cross import CrossModule
 from harken.core.module import Module, SequenceModule
-from harken.core.packed import Packed
+from harken.core.packed import Packed, pack
 
 Item = dict[str, Tensor]
 MakeInputs = Callable[[int], Tensor | Mapping[str, Tensor]]
+
+# Unsorted; one frame; short items that share a tile; and one long enough for its own.
+LENGTHS = (20, 1, 100, 7, 19)
 
 
 class Subject:
@@ -60,6 +63,22 @@ class Subject:
             call[_lengths_name(name)] = torch.tensor(sizes)
         return call
 
+    def packed(self, call: dict[str, Any]) -> dict[str, Packed]:
+        """A padded call's inputs as `Packed`."""
+        names = (name for name in call if _lengths_name(name) in call)
+        return {name: pack(call[name], call[_lengths_name(name)]) for name in names}
+
+    def different(self, x: Tensor) -> Tensor:
+        """Another item as long as ``x``. Each of its frames differs, even among few tokens."""
+        other = x
+        for _ in range(20):
+            same = (other == x).reshape(len(x), -1).all(1)
+            if not same.any():
+                break
+            drawn = self.items([len(x)])[0]["x"]
+            other = torch.where(same.view(-1, *[1] * (x.dim() - 1)), drawn, other)
+        return other
+
     def run(self, module: Callable[..., Any], call: dict[str, Any], **options: Any) -> list[Tensor]:
         """Call ``module`` and return each item's output, having checked the zeros behind it."""
         y, lengths = self.output(module, call, **options)
@@ -103,3 +122,16 @@ def _items(y: Tensor, lengths: Sequence[int]) -> list[Tensor]:
 
 def _lengths_name(name: str) -> str:
     return "lengths" if name == "x" else f"{name}_lengths"
+
+
+def expect(
+    actual: Sequence[Tensor], expected: Sequence[Tensor], what: str, tolerance: float = 2e-5
+) -> None:
+    for a, b in zip(actual, expected, strict=True):
+        if a.shape != b.shape:
+            raise AssertionError(f"{what} have shapes {list(a.shape)} and {list(b.shape)}")
+        if a.numel():
+            a, b = a.detach().double(), b.detach().double()
+            difference = float((a - b).abs().max())
+            if not difference <= tolerance * max(float(b.abs().max()), 1):
+                raise AssertionError(f"{what} differ by {difference:.2g}")

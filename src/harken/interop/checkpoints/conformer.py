@@ -7,6 +7,7 @@ from torch import nn
 
 from harken.blocks.conformer import ConformerBlock
 from harken.blocks.stack import Stack
+from harken.core.checks import check_depth
 from harken.interop.checkpoints.files import Settings
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.convolution import ConformerConvolution
@@ -56,5 +57,6 @@ def conformer(
             dropout=dropout,
         )
 
+    check_depth(config["num_hidden_layers"])
     blocks = [block() for _ in range(config["num_hidden_layers"])]
     return Stack(blocks, norm=norm, layer_drop=config["layerdrop"])

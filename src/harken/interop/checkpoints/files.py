@@ -42,7 +42,7 @@ def read_json(path: Path, name: str) -> Settings:
 
     try:
         result = json.loads(existing(path, name).read_bytes(), object_hook=settings)
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise ValueError(f"{path.name} of {name} is damaged: {error}") from None
     if not isinstance(result, Settings):
         raise ValueError(f"{path.name} of {name} is not a JSON object")
@@ -57,12 +57,12 @@ def read_weights(path: Path, name: str) -> dict[str, Tensor]:
         raise ValueError(f"{path.name} of {name} is cut off or damaged: {error}") from None
 
 
-def read_tokenizer(path: Path, name: str) -> Any:
-    kind, text = require("tokenizers", "speech").Tokenizer, existing(path, name).read_bytes()
+def parse_tokenizer(text: bytes | None, file: str, name: str) -> Any:
+    kind = require("tokenizers", "speech").Tokenizer
     try:
         return kind.from_buffer(text)
     except ValueError as error:
-        raise ValueError(f"{path.name} of {name} is damaged: {error}") from None
+        raise ValueError(f"{file} of {name} is damaged: {error}") from None
 
 
 def existing(path: Path, name: str) -> Path:

@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from harken.core.errors import Unsupported
-from harken.interop.checkpoints.files import Settings, read_json, read_tokenizer, read_weights
+from harken.interop.checkpoints.files import (
+    Settings,
+    existing,
+    parse_tokenizer,
+    read_json,
+    read_weights,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,7 +35,8 @@ class Checkpoint:
         return inner or self.settings("preprocessor_config.json")
 
     def tokenizer(self) -> Any:
-        return read_tokenizer(self.folder / "tokenizer.json", self.name)
+        path = existing(self.folder / "tokenizer.json", self.name)
+        return parse_tokenizer(path.read_bytes(), path.name, self.name)
 
     def weight(self, name: str) -> Tensor:
         if name not in self._weights:

@@ -1,7 +1,9 @@
 """Attention over packed sequences: one function, which picks a route."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal, get_args
 
 import torch
@@ -26,13 +28,17 @@ Route = Literal["auto", "grid", "packed", "kernel"]
 # A grid of up to this many pairs costs less to compute than to cut into tiles.
 _SMALL_GRID_PAIRS = 1 << 14
 
-# Not per thread: checkpointing repeats the forward pass on autograd's own threads.
-_route: Route = "auto"
+# The open blocks of all threads, and the route of the latest. It holds where a thread has chosen
+# none, since checkpointing repeats the forward pass on autograd's own threads.
+_blocks: dict[object, Route] = {}
+_latest: Route = "auto"
+_lock = threading.Lock()
+_own: ContextVar[Route | None] = ContextVar("route", default=None)
 
 
 @contextmanager
 def attention_route(route: Route) -> Iterator[None]:
-    """Choose how attention is computed, in the whole process.
+    """Choose how attention is computed: in this thread, and in those that have not chosen.
 
     Args:
         route: ``"auto"``, the default, is tiles on CPU and the grid elsewhere. ``"grid"`` pads the
@@ -45,13 +51,22 @@ def attention_route(route: Route) -> Iterator[None]:
     >>> with attention_route("grid"):
     ...     y = layer(torch.randn(2, 5, 8), [5, 3])
     """
-    global _route
+    global _latest
     check_choice("route", route, get_args(Route))
-    previous, _route = _route, route
+    block, token = object(), _own.set(route)
+    with _lock:
+        _blocks[block] = _latest = route
     try:
         yield
     finally:
-        _route = previous
+        with _lock:
+            del _blocks[block]
+            _latest = next(reversed(_blocks.values()), "auto")
+        _own.reset(token)
+
+
+def _chosen_route() -> Route:
+    return _latest if torch.compiler.is_compiling() else _own.get() or _latest
 
 
 def attend(queries: Packed, keys: Packed, values: Packed, task: Task) -> Packed:
@@ -64,7 +79,7 @@ def attend(queries: Packed, keys: Packed, values: Packed, task: Task) -> Packed:
         return Packed(route(queries, keys, values, task), queries.layout)
     # PyTorch's fused CPU kernel has no second derivative either.
     explicit = (
-        _route == "grid"
+        _chosen_route() == "grid"
         and queries.values.is_cpu
         and needs_gradient(queries.values, keys.values, values.values)
     )
@@ -76,11 +91,12 @@ def _choose(
 ) -> Callable[..., Tensor] | None:
     """The route that skips the padding, or None for the grid."""
     pairwise = task.mask is not None or task.bias is not None or task.observe or task.extra
-    if pairwise or _route == "grid" or is_exporting():
+    route = _chosen_route()
+    if pairwise or route == "grid" or is_exporting():
         return None
-    if _route == "packed" and suits_varlen(queries, keys, values, task):
+    if route == "packed" and suits_varlen(queries, keys, values, task):
         return attend_varlen
-    if _route == "kernel" or (_route == "packed" and queries.values.is_cuda):
+    if route == "kernel" or (route == "packed" and queries.values.is_cuda):
         return attend_kernel if suits_kernel(queries, values, task) else None
     return attend_tiles if _suits_tiles(queries, keys, values, task) else None
 

@@ -1,0 +1,18 @@
+"""Results that hold nothing but what they show."""
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from harken.core.torch_internals import is_transformed
+
+
+def hidden_bytes(x: Tensor) -> int:
+    """How much more than ``x`` its storage holds. Pickling and `torch.save` write all of it."""
+    return max(x.untyped_storage().nbytes() - x.nbytes, 0)
+
+
+def compact(x: Tensor) -> Tensor:
+    """``x``, or a copy if it is a view of something larger, such as other items' frames."""
+    if is_compiling() or type(x) is not Tensor or is_transformed():
+        return x
+    return x.clone() if hidden_bytes(x) else x
