@@ -21,7 +21,7 @@ class Noisy(harken.SequenceModule):
     def __init__(self):
         super().__init__()
         self.input_dim, self.dropout = 8, nn.Dropout(0.5)
-        self.steps = [self.dropout, self.own, partial(self.own, p=0.2)]
+        self.steps = [self.dropout, self.own, partial(self.own, p=0.2), lambda x: self.own(x)]
 
     def own(self, x, p=0.5):
         return nn.functional.dropout(x, p, self.training)
@@ -83,6 +83,29 @@ def test_a_search_in_training_mode_is_recorded():
     with harken.record(model) as recording:
         search(model, torch.randn(1, 12, 8))
     assert recording.attention["encoder.blocks.0.blocks.1.attention"].shape == (1, 2, 12, 12)
+
+
+def test_a_stream_follows_changes_to_a_model_in_training_mode():
+    model, x = harken.Stack([harken.FeedForward(dim=8, dropout=0.5)]), torch.randn(1, 3, 8)
+    live = harken.stream(model)
+    model.blocks[0].activation = nn.Tanh()
+    assert_close(live.push(x), model.eval()(x))
+
+
+def test_a_scorer_is_copied_only_to_spare_it_the_models_dropout():
+    class Counting(harken.Scorer):
+        def __init__(self, part):
+            self.part, self.modes = part, []
+
+        def start(self, memory, beams):
+            self.modes.append(self.part.training)
+            self.started = True
+            return harken.CTCPrefixScorer(nn.Identity()).start(memory, beams)
+
+    model = speller().train()
+    shared, own = Counting(model.ctc), Counting(nn.Dropout())
+    model.generate(torch.randn(1, 4, 8), bos=0, eos=1, scorers=[shared, own])
+    assert (shared.modes, own.modes, own.started) == ([False], [True], True)
 
 
 def overlap(first, second, inside=lambda: None):

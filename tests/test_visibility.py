@@ -130,3 +130,24 @@ def test_a_front_end_that_must_see_the_future_is_refused_until_it_is_told_to(fro
         model(x)
     frontend.window = Window()
     assert model(x)[0].shape[2] == 4
+
+
+@pytest.mark.parametrize(
+    "frontend", [harken.UtteranceNorm(), harken.Convolution(dim=8, kernel_size=5)]
+)
+def test_a_classifiers_front_end_reads_no_masked_padding(frontend):
+    model = randomized(
+        harken.PooledEncoder(frontend=frontend, encoder=harken.TransformerEncoder(**SIZES))
+    )
+    x, mask = torch.randn(3, 9, 8), masks.from_lengths(LENGTHS)
+    assert_close(model(x, mask=mask), model(x, LENGTHS))
+    assert_close(model(x, bias=~mask * -1e4), model(x, LENGTHS))
+
+
+def test_a_padding_mask_behind_subsampling_is_refused():
+    frontend = harken.ConvolutionalSubsampling(input_dim=8, dim=8, factor=2)
+    model = harken.PooledEncoder(frontend=frontend, encoder=harken.TransformerEncoder(**SIZES))
+    x, mask = torch.randn(2, 8, 8), masks.from_lengths([4, 2])
+    model(x, [8, 3], mask=mask)
+    with pytest.raises(harken.Unsupported, match="pass lengths"):
+        model(x, mask=mask)

@@ -72,8 +72,11 @@ def test_killed_saves_leave_a_model_and_the_next_save_leaves_nothing_else(tmp_pa
     harken.save(filled(0), tmp_path)
     mine = tmp_path / "weights-0123456789ab.safetensors"
     mine.write_text("mine")
+    for name in ("notes", "a1b2c3d4"):  # A user's folder, and one that harken 0.1 left.
+        (tmp_path / f".saving-{name}").mkdir()
     subprocess.run([sys.executable, "-W", "ignore", "-c", KILLED_SAVES, tmp_path], check=True)
     mine.unlink()
+    (tmp_path / ".saving-notes").rmdir()
     assert suffixes(tmp_path) == [".json", ".safetensors"]
 
 

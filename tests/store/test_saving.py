@@ -179,3 +179,11 @@ def test_a_model_whose_front_end_saw_the_future_keeps_its_numbers_through_later_
     assert_close(reloaded(new, tmp_path)(x), new(x))
     assert_close(reloaded(old, tmp_path)(x), old(x))
     assert_close(harken.load(folder, into=new)(x), old(x))
+
+
+def test_a_left_edge_that_had_no_effect_in_format_1_is_dropped(tmp_path):
+    encoder, x = harken.RecurrentEncoder(hidden_dim=4), torch.randn(1, 9, 4)
+    harken.save(harken.Stack([encoder], window=harken.Window.causal(2)), tmp_path)
+    index = tmp_path / "harken.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 1}))
+    assert_close(harken.load(tmp_path)(x), encoder(x))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +18,9 @@ from harken.core.packed import Packed
 from harken.core.recorder import Recording, active_recordings
 from harken.core.torch_internals import is_exporting
 from harken.core.window import FULL, Window
+
+# Models hide keys by -10,000, -1e9 or a type's least number as often as by minus infinity.
+_HIDING_BIAS = -9_000.0
 
 
 class Visibility(NamedTuple):
@@ -57,7 +59,7 @@ class Visibility(NamedTuple):
 
     def visible_frames(self, layout: Layout) -> Tensor | None:
         """Which rows the mask and the bias show to at least one query; None if there are none."""
-        shown = intersection(self.mask, None if self.bias is None else self.bias != -math.inf)
+        shown = intersection(self.mask, None if self.bias is None else self.bias > _HIDING_BIAS)
         if shown is None:
             return None
         shown = shown.to(layout.device).any(1).expand(layout.batch_size, -1, -1)

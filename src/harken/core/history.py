@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from harken.core.layout import Layout
 from harken.core.packed import Packed
+from harken.core.recorder import original
 
 State = dict[str, Tensor]
 
@@ -87,4 +88,4 @@ class History:
     def _key(self, owner: nn.Module) -> str:
         # Counting calls keeps apart the uses of a layer that is shared.
         self._calls[owner] += 1
-        return f"{self._names[owner]}#{self._calls[owner]}"
+        return f"{self._names[original(owner)]}#{self._calls[owner]}"

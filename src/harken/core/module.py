@@ -113,8 +113,11 @@ class Module(Configured):
             window = self.window
         if window is not None or mask is not None or bias is not None:
             context = context.replace(visibility=context.visibility.updated(window, mask, bias))
-        if window is not None and window.left is not None:
-            self._check_left_edge(window)
+        if window and window.left is not None and self._shares_window and self._ignores_left_edge():
+            raise Unsupported(
+                f"a recurrent layer remembers all of its past, so the left edge of {window} would "
+                "have no effect. Pass a window without one, such as Window.causal()"
+            )
         if context.visibility.window is None and self._shares_window:
             shared = self._inner_window()
             context = context if shared is None else context.replace(default_window=shared)
@@ -125,19 +128,11 @@ class Module(Configured):
             return None
         return causal_window(child_slots(self).get(self._window_source))
 
-    def _check_left_edge(self, window: Window) -> None:
-        """A left edge bounds attention. Without any, a recurrence would pass it over unseen."""
-        ignored = False
-        for part in self.modules():
-            obeys = getattr(part, "obeys_left_edge", None)
-            if obeys:
-                return
-            ignored = ignored or obeys is False
-        if ignored:
-            raise Unsupported(
-                f"a recurrent layer remembers all of its past, so the left edge of {window} would "
-                "have no effect. Pass a window without one, such as Window.causal()"
-            )
+    def _ignores_left_edge(self) -> bool:
+        """Whether it has a recurrent layer, and no attention for a left edge to bound."""
+        obeying = (getattr(part, "obeys_left_edge", None) for part in self.modules())
+        answers = (answer for answer in obeying if answer is not None)
+        return next(answers, True) is False and not any(answers)
 
     def _leave(self, y: Packed, frames: Packed, x: Tensor | Packed) -> Tensor | Packed:
         if not isinstance(y, Packed):

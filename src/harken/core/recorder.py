@@ -19,6 +19,11 @@ _TRACKER = ModuleTracker()
 ORIGINAL = "_original"
 
 
+def original(module: nn.Module) -> nn.Module:
+    """The module that this is an eval view of, or else itself."""
+    return vars(module).get(ORIGINAL, module)
+
+
 class Recording:
     """What `record` saw in the latest call of each layer, under the layer's name.
 
@@ -58,7 +63,7 @@ class Recording:
         return self._name(layer) is not None and not _TRACKER.is_bw
 
     def _name(self, layer: nn.Module) -> Any:
-        return self._names.get(layer, self._names.get(getattr(layer, ORIGINAL, layer)))
+        return self._names.get(layer, self._names.get(original(layer)))
 
 
 class _Eager:

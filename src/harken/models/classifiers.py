@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from harken.core.checks import check_counts, check_instance
 from harken.core.context import Context
+from harken.core.errors import Unsupported
 from harken.core.module import ItemModule, Module, ResizingModule
 from harken.core.packed import Packed, pack, select_frames
 from harken.core.parts import apply, check_part
@@ -57,7 +59,20 @@ class PooledEncoder(ItemModule):
             self.dim = self.pooling.output_dim(self.dim)
 
     def compute(self, x: Packed, context: Context) -> Tensor:
-        x = _without_hidden_ends(apply(self.frontend, x, context), context)
+        masked = context.visibility.mask is not None or context.visibility.bias is not None
+        resizes = masked and _resizes(self.frontend)
+        if masked and not resizes:
+            x = _without_hidden_ends(x, context)
+        x = apply(self.frontend, x, context)
+        if (
+            resizes
+            and not is_compiling()
+            and _without_hidden_ends(x, context).layout.total < x.layout.total
+        ):
+            raise Unsupported(
+                "the mask hides the last frames of an item, which the front end has already mixed "
+                "into the others. For padding pass lengths"
+            )
         y: Any = self.encoder(x, context=context)
         return y if self.pooling is None else self.pooling(y, context=context)
 
@@ -148,6 +163,10 @@ def _check_ends(encoder: nn.Module, mode: str) -> None:
             f"pooling={mode!r} needs two directions side by side: bidirectional=True and "
             "merge='concat'. For one direction pass pooling='last'"
         )
+
+
+def _resizes(frontend: nn.Module | None) -> bool:
+    return frontend is not None and any(isinstance(m, ResizingModule) for m in frontend.modules())
 
 
 def _without_hidden_ends(x: Packed, context: Context) -> Packed:

@@ -1,5 +1,6 @@
 """An encoder and a decoder, with their search."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -19,7 +20,7 @@ from harken.layers.embedding import Embedding
 from harken.layers.positions import LearnedPositions
 from harken.models.tokens import Tokens, as_tokens
 from harken.runtime.decoding import Decoding
-from harken.runtime.modes import eval_view
+from harken.runtime.modes import beside_view, eval_view
 from harken.runtime.scorers import Scorer
 from harken.runtime.search import Hypothesis, Search
 
@@ -181,6 +182,7 @@ class SequenceToSequence(Module):
             if max_length > most:
                 raise ValueError(f"max_length={max_length}, but learned positions allow {most}")
         model = eval_view(self)
+        search = dataclasses.replace(search, scorers=[beside_view(s, self) for s in scorers])
         with torch.no_grad():
             memory = model._encode(x, lengths, window=window)
             limits = [

@@ -11,6 +11,7 @@ from torch import Tensor
 from harken.core.checks import check_counts, check_probabilities, describe
 from harken.core.packed import Packed
 from harken.ops.dispatch import at_least_float32
+from harken.runtime.modes import eval_view
 
 
 class Scoring(Protocol):
@@ -66,7 +67,7 @@ class CTCPrefixScorer(Scorer):
         self.weight, self.decoder_weight = weight, 1 - weight
 
     def start(self, memory: Packed, beams: int) -> Scoring:
-        return _CTCPrefixes(memory.map(self.head), beams, self.blank)
+        return _CTCPrefixes(memory.map(eval_view(self.head)), beams, self.blank)
 
 
 class _CTCPrefixes:

@@ -13,7 +13,6 @@ from torch import Tensor
 from harken.core.checks import check_counts, check_instance, describe
 from harken.ops.dispatch import at_least_float32
 from harken.runtime.decoding import Decoding
-from harken.runtime.modes import with_eval_views
 from harken.runtime.scorers import Scorer, Scoring
 
 
@@ -63,7 +62,7 @@ class Search:
         results = [_Item(limit, [[]] * self.beams) for limit in max_lengths]
         items, device = results, decoding.memory.values.device
         scorings = [
-            (scorer.weight, with_eval_views(scorer).start(decoding.memory, self.beams))
+            (scorer.weight, scorer.start(decoding.memory, self.beams))
             for scorer in self.scorers
             if scorer.weight
         ]

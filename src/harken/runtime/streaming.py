@@ -17,7 +17,7 @@ from harken.core.layout import Layout
 from harken.core.module import Module, ResizingModule, SequenceModule, own_windows
 from harken.core.packed import Packed, as_packed, pack
 from harken.core.parts import total_stride
-from harken.core.recorder import ORIGINAL
+from harken.core.recorder import original
 from harken.core.storage import compact
 from harken.core.window import Window
 from harken.runtime.modes import eval_view
@@ -50,8 +50,6 @@ class Stream:
         self.module: Any = module
         self.window = check_window(window)
         self.names = {part: name for name, part in module.named_modules()}
-        self._parts = list(self.names)
-        self._view: tuple[nn.Module, list[nn.Module]] | None = None
         windows = [window] if window else list(_windows(module))
         self.chunk = total_stride(module) * math.lcm(*(w.chunk for w in windows))
         self.latency = self.chunk - 1
@@ -66,15 +64,7 @@ class Stream:
 
     def evaluated(self) -> Any:
         """The module in eval mode, whichever mode it is in by now."""
-        if not any(part.training for part in self._parts):
-            return self.module
-        if self._view is None or any(part.training for part in self._view[1]):
-            view = eval_view(self.module)
-            self.names |= {
-                part: self.names[getattr(part, ORIGINAL, part)] for part in view.modules()
-            }
-            self._view = view, list(view.modules())
-        return self._view[0]
+        return eval_view(self.module) if any(part.training for part in self.names) else self.module
 
     @property
     def states(self) -> list[State | None] | None:
@@ -208,7 +198,9 @@ class Stream:
             second, _ = run(x[len(x) // 2 :], state)
         except Unsupported as error:
             callers = [f.f_locals.get("self") for f, _ in traceback.walk_tb(error.__traceback__)]
-            culprit = [c for c in callers if isinstance(c, nn.Module) and c in self.names][-1]
+            culprit = [
+                c for c in callers if isinstance(c, nn.Module) and original(c) in self.names
+            ][-1]
             raise Unsupported(f"cannot stream {self._describe(culprit)}: {error}") from None
         if len(whole) * total_stride(module) != len(x):
             raise Unsupported(
@@ -223,7 +215,7 @@ class Stream:
             )
 
     def _describe(self, module: nn.Module) -> str:
-        return " at ".join(filter(None, (type(module).__name__, self.names[module])))
+        return " at ".join(filter(None, (type(module).__name__, self.names[original(module)])))
 
 
 def _apart(states: Sequence[State | None]) -> list[State | None]:

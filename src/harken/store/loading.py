@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from harken.core.budget import BuildBudget
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.core.extras import require
 from harken.interop.checkpoints import check_family, load_checkpoint
 from harken.interop.checkpoints.files import Settings, parse_tokenizer, read_json
+from harken.store.budget import BuildBudget
 from harken.store.description import build, plain_name, unwrapped
 from harken.store.folder import INDEX, Saved, read_folder
 from harken.store.migration import migrate

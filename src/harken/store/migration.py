@@ -2,7 +2,10 @@
 
 In format 1, the causal window of a block's attention did not reach its convolution, nor that of a
 model's encoder its front end. Later formats list the modules of which that is still true.
+A recurrent model could also have a window whose left edge had no effect.
 """
+
+import dataclasses
 
 from torch import nn
 
@@ -21,6 +24,8 @@ def unshared_windows(model: nn.Module) -> list[str]:
 def migrate(model: nn.Module, index: Settings) -> None:
     """Make a model that has been built today compute what the saved one did."""
     for path, part in _parts(model):
+        if index["format"] == 1 and part.window is not None and part._ignores_left_edge():
+            part.window = dataclasses.replace(part.window, left=None)
         if part._inner_window() is not None:
             part._shares_window = index["format"] > 1 and path not in index["unshared_windows"]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -81,10 +82,19 @@ def _note(folder: Path, text: str) -> None:
 def _clean(folder: Path) -> None:
     """Remove what saves, killed ones too, have written and the index does not name."""
     needed = set(STORED.findall(_text(folder / INDEX)))
-    for staging in filter(Path.is_dir, folder.glob(".saving-*")):
+    for staging in folder.glob(".saving-*"):
+        if staging.name != _STAGING and not _is_from_first_release(staging):
+            continue
         for name in set(STORED.findall(_text(staging / _JOURNAL))) - needed:
             (folder / name).unlink(missing_ok=True)
         shutil.rmtree(staging)
+
+
+def _is_from_first_release(staging: Path) -> bool:
+    """Its saves wrote one file at a time, in a temporary folder of a random name."""
+    if not (staging.is_dir() and re.fullmatch(r"\.saving-\w{8}", staging.name)):
+        return False
+    return all(path.name == "file" or path.name.startswith(".tmp") for path in staging.iterdir())
 
 
 def _text(path: Path) -> str:
