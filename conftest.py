@@ -14,25 +14,29 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where tensors and modules are made")
+    parser.addoption("--device", default="cpu", help="where the tests that take a device run")
 
 
 def pytest_configure(config):
     if config.getoption("device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     else:
-        torch.set_default_device(config.getoption("device"))
         torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """Tests move modules and inputs to it. A default device would hide tensors made without."""
+    return torch.device(request.config.getoption("device"))
 
 
 @pytest.fixture(params=["tiles", "grid"])
 def route(request, monkeypatch):
     """Send attention of any size down one route, and fail a test that never reaches it."""
-    attention, name, calls = harken.ops.attention, f"attend_{request.param}", []
-    attend = getattr(attention, name)
-    monkeypatch.setattr(attention, name, lambda *a, **k: calls.append(1) or attend(*a, **k))
-    monkeypatch.setattr(attention, "_suits_tiles", lambda *operands: True)
-    with harken.attention_route("grid" if request.param == "grid" else "auto"):
+    back_end, calls = getattr(harken.ops.attention, request.param), []
+    run = back_end.run
+    monkeypatch.setattr(back_end, "run", lambda *operands: calls.append(1) or run(*operands))
+    with harken.attention_route(request.param):
         yield request.param
     assert calls, f"attention never took the {request.param}"
 

@@ -6,14 +6,15 @@ from torch.testing import assert_close
 
 import harken
 from harken import Window, ops
+from harken.core.groups import Grids
+from harken.ops.attention import grid
 from harken.ops.attention.plan import plan_tiles
 from tests import strategies
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _tiles_at_every_size():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops.attention, "_suits_tiles", lambda *operands: True)
+    with harken.attention_route("tiles"):
         yield
 
 
@@ -134,3 +135,32 @@ def test_long_items_on_packed_products_equal_the_grid(monkeypatch):
         actual = ops.attend(q, k, v, ops.Task(0.4)).values
         with harken.attention_route("grid"):
             assert_close(actual, ops.attend(q, k, v, ops.Task(0.4)).values)
+
+
+@pytest.mark.parametrize("cross", [False, True])
+@pytest.mark.parametrize("multiple", [1, 8])
+def test_length_groups_equal_one_grid(cross, multiple, monkeypatch):
+    rows = [9, 230, 0, 31, 200, 5]
+    q, k = heads(rows), heads([260, 3, 40, 0, 150, 5] if cross else rows)
+    table, bias = heads([521]).values, torch.randn(6, 1, 230, k.layout.longest).double()
+    extra, maps = (heads([1]).values, heads([1]).values), []
+    sources = q.values, k.values, table, bias.requires_grad_(), *extra
+    relative, mask = (
+        ops.Relative(q.values.cos(), table, 260),
+        torch.rand(2, *bias.shape[2:])[None] > 0.2,
+    )
+    task = ops.Task(0.4, Window(40, 9), True, relative, 0, mask, bias, None, extra)
+
+    def results():
+        y = [ops.attend(q, k, k, task._replace(observe=o)).values for o in (None, maps.append)]
+        loss = y[0].sin().sum() + y[1].cos().sum()
+        real = (q.layout.real[:, None, :, None] * maps[-1] > 0).detach()
+        *grads, of_map = torch.autograd.grad(loss, (*sources, maps[-1]), retain_graph=True)
+        return y, maps[-1], grads, of_map * real
+
+    built = []
+    monkeypatch.setattr(grid, "Grids", lambda *a: built.append(a[1]) or Grids(*a[:2], multiple))
+    actual = results()
+    assert len(built[0]) > 1
+    monkeypatch.setattr(grid, "length_groups", lambda *args, **options: None)
+    assert_close(actual, results())

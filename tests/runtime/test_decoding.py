@@ -8,6 +8,7 @@ import harken
 from harken import Window
 from tests import reference
 from tests.layers.test_attention import POSITIONS, frames
+from tests.runtime.test_streaming import Difference
 
 transformer = partial(harken.TransformerDecoder, dim=8, num_layers=2, num_heads=2)
 
@@ -36,22 +37,31 @@ CACHED = {
     "gru": partial(recurrent, harken.LocationAwareAttention),
     "lstm": partial(recurrent, harken.ContentAttention, cell="lstm", num_layers=2),
     "rnn": partial(recurrent, harken.KeyValueAttention, cell="rnn"),
+    "convolution": partial(transformer, feed_forward=harken.ConvolutionalFeedForward),
+    "lstm block": partial(transformer, feed_forward=lambda: harken.RecurrentEncoder(hidden_dim=8)),
+    "gru block": partial(
+        transformer, feed_forward=lambda: harken.RecurrentEncoder(hidden_dim=8, cell="gru")
+    ),
+    "extra key": partial(transformer, attention=attention(learned_key=True), positions="relative"),
+    "value convolution": partial(transformer, attention=attention(value_kernel_size=3)),
+    "step attention": partial(transformer, cross_attention=harken.LocationAwareAttention),
+    "user's history": partial(transformer, feed_forward=Difference),
 }
 UNCACHED = {
-    "convolution": partial(transformer, feed_forward=harken.ConvolutionalFeedForward),
-    "extra key": partial(transformer, attention=attention(learned_key=True)),
     "chunks": partial(transformer, window=Window.chunked(2)),
-    "step attention": partial(transformer, cross_attention=harken.LocationAwareAttention),
+    "ends with its memory": partial(
+        transformer, cross_attention=attention(positions="rotary", align="end")
+    ),
     "user's block": partial(transformer, feed_forward=lambda: RunningSum()),
 }
 
 
 @torch.no_grad()
-def follow(decoder, steps, beams, **options):
+def follow(decoder, steps, beams, sizes=(5, 0, 9), items=(2, 0), **options):
     """Step, with random parents and items, and compare with whole prefixes. Count the rows run."""
-    decoder, memories = reference.randomized(decoder.double()), frames(5, 0, 9)
+    decoder, memories = reference.randomized(decoder.double()), frames(*sizes)
     decoding = harken.Decoding(decoder, harken.pack(memories), beams=beams, **options)
-    prefixes, rows = torch.zeros(3, beams, 0, 8, dtype=torch.float64), []
+    prefixes, rows = torch.zeros(len(sizes), beams, 0, 8, dtype=torch.float64), []
     decoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0].values)))
     for time in range(steps):
         x = torch.randn(len(memories), beams, 8, dtype=torch.float64)
@@ -61,11 +71,11 @@ def follow(decoder, steps, beams, **options):
             memory = harken.pack([m for m in memories for _ in range(beams)])
             whole = decoder(harken.pack(prefixes.flatten(0, 1)), memory=memory)
             assert_close(y.flatten(0, 1), whole.padded()[:, -1])
-        items = [2, 0] if time == steps // 2 else None
-        if items:
-            memories, prefixes = [memories[item] for item in items], prefixes[items]
+        kept = list(items) if time == steps // 2 else None
+        if kept:
+            memories, prefixes = [memories[item] for item in kept], prefixes[kept]
         parents = torch.randint(beams, (len(memories), beams))
-        decoding.select(parents, items)
+        decoding.select(parents, kept)
         prefixes = torch.stack([old[p] for old, p in zip(prefixes, parents, strict=True)])
     return last_rows
 
@@ -79,6 +89,31 @@ def test_a_step_runs_one_row_per_hypothesis_and_equals_the_whole_prefix(name, be
 @pytest.mark.parametrize("name", UNCACHED)
 def test_a_decoder_that_cannot_be_cached_runs_whole_prefixes(name):
     assert follow(UNCACHED[name](), steps=5, beams=2) == 2 * 2 * 5
+
+
+@pytest.mark.parametrize("name", ["cross relative", "gru", "convolution"])
+@pytest.mark.parametrize("items", [(3, 1, 0), (4, 2), (1, 1, 0, 0, 3, 2, 2)])
+def test_items_in_length_groups_leave_and_repeat(name, items):
+    sizes = (5, 3000, 9, 2, 7)
+    assert harken.core.groups.length_groups(harken.pack(frames(*sizes)).layout, slack=3)
+    follow(CACHED[name](), steps=6, beams=2, sizes=sizes, items=items)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(transformer, cross_attention=None, positions="rotary"),
+        partial(harken.ConformerEncoder, dim=8, num_layers=1, num_heads=2, window=Window.causal()),
+        partial(harken.RecurrentEncoder, hidden_dim=8),
+    ],
+)
+def test_a_decoder_needs_no_memory(make):
+    decoder, x = reference.randomized(make().double()), torch.randn(2, 3, 20, 8).double()
+    expected, rows = decoder(x.flatten(0, 1)).view_as(x), set()
+    decoder.register_forward_pre_hook(lambda _, inputs: rows.add(len(inputs[0].values)))
+    decoding = harken.Decoding(decoder, beams=3)
+    assert_close(torch.stack([decoding.step(frames) for frames in x.unbind(2)], 2), expected)
+    assert rows == {6}
 
 
 def test_the_cache_can_be_turned_off():

@@ -74,7 +74,7 @@ def log(probability):
 )
 def test_cached_equals_uncached(decoder):
     model, x = translator(decoder), harken.pack(frames(6, 2))
-    length = 4 if decoder in UNCACHED else 42 if decoder in ("relative", "local") else 18
+    length = 42 if decoder in ("relative", "local") else 18
     options = {"beams": 3, "n_best": 3, "min_length": length, "max_length": length + 2, **ENDS}
     assert_same(model.generate(x, **options), model.generate(x, cache=False, **options))
 

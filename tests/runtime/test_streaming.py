@@ -1,3 +1,4 @@
+import copy
 import io
 from functools import partial
 from pathlib import Path
@@ -230,3 +231,54 @@ def test_a_state_that_the_first_release_saved_goes_on():
     state = load_file(here / "state-0.1.safetensors")
     y, _ = harken.stream(model, window=window).step(harken.pack([x[27:]]), [state], final=True)
     assert_close(y.values, model(x[None], window=window)[0][0, 6:], atol=1e-4, rtol=0)
+
+
+def buffers(states):
+    keys = (state["blocks.0.attention#1"].untyped_storage() for state in states)
+    return tuple(getattr(storage, "whole", storage).data_ptr() for storage in keys)
+
+
+@pytest.mark.parametrize("window", [Window.chunked(2, 16), Window.causal()])
+@pytest.mark.parametrize("way", ["push", "step"])
+def test_keys_stay_in_place_and_every_held_state_stays_valid(way, window):
+    module, x = randomized(harken.ConformerEncoder(**SIZES, window=window)), torch.randn(2, 120, 8)
+    live, held, expected = harken.stream(module), [None], module(x)
+    for piece in x[:, :100].split(2, 1):
+        if way == "push":
+            live.push(piece)
+        held.append(live.states if way == "push" else live.step(harken.pack(piece), held[-1])[1])
+    assert len(set(map(buffers, held[1:]))) < 10
+    for steps in (50, 50, 49, 20, 3):
+        # Another future must neither see nor disturb what has been appended since.
+        live.step(harken.pack(torch.randn(2, 2, 8)), held[steps])
+        y, _ = live.step(harken.pack(x[:, 2 * steps :]), held[steps])
+        assert_close(y.padded(), expected[:, 2 * steps :], atol=1e-5, rtol=1e-5)
+    for state in held[-1]:
+        assert all(t.untyped_storage().nbytes() == t.nbytes for t in state.values())
+
+
+def test_streams_of_different_ages_step_together_in_place(route):
+    module = randomized(harken.ConformerEncoder(**SIZES, window=Window.causal()))
+    live, x, starts, outputs = harken.stream(module), torch.randn(2, 60, 8), (30, 20), []
+    _, states = live.step(harken.pack([x[0, :30], x[1, :20]]))
+    places = set()
+    for time in range(10):
+        y, states = live.step(
+            harken.pack([x[0, 30 + time, None], x[1, 20 + 2 * time :][:2]]), states
+        )
+        outputs.append(y.unbind())
+        places.add(buffers(states))
+    for item, parts in enumerate(zip(*outputs, strict=True)):
+        assert_close(torch.cat(parts), module(x)[item, starts[item] : 40], atol=1e-5, rtol=1e-5)
+    assert len(places) == 1
+
+
+def test_a_stream_goes_on_outside_inference_mode_and_in_a_shallow_copy():
+    module, x = randomized(harken.ConformerEncoder(**SIZES, window=CHUNKED)), torch.randn(1, 20, 8)
+    live = harken.stream(module)
+    with torch.inference_mode():
+        live.push(x[:, :4]), live.push(x[:, 4:8])
+    live.push(x[:, 8:12])
+    fork = copy.copy(live)
+    live.push(x[:, 12:16]), fork.push(torch.randn(1, 4, 8))
+    assert_close(live.push(x[:, 16:]), module(x)[:, 16:], atol=1e-5, rtol=1e-5)

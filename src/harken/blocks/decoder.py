@@ -38,7 +38,7 @@ class DecoderBlock(CrossModule):
         *,
         dim: int,
         attention: nn.Module,
-        cross_attention: nn.Module,
+        cross_attention: nn.Module | None,
         feed_forward: nn.Module,
         dropout: float = 0.0,
         norm_first: bool = True,
@@ -50,16 +50,22 @@ class DecoderBlock(CrossModule):
         self.memory_dim = getattr(cross_attention, "memory_dim", None)
         self.attention_norm = norm(dim)
         self.attention = attention
-        self.cross_attention_norm = norm(dim)
+        self.attends_to_itself = cross_attention is None
+        self.cross_attention_norm = None if cross_attention is None else norm(dim)
         self.cross_attention = cross_attention
         self.feed_forward_norm = norm(dim)
         self.feed_forward = feed_forward
         self.dropout = Dropout(dropout)
 
-    def compute(self, x: Packed, memory: Packed, context: Context) -> Packed:
+    def compute(self, x: Packed, memory: Packed | None, context: Context) -> Packed:
+        if memory is not None and self.cross_attention is None:
+            raise TypeError(
+                "this decoder was built with cross_attention=None, so it takes no memory"
+            )
         style = self.dropout, self.norm_first, context
         x = residual(x, self.attention, self.attention_norm, *style)
-        x = residual(x, self.cross_attention, self.cross_attention_norm, *style, memory=memory)
+        if self.cross_attention is not None and self.cross_attention_norm is not None:
+            x = residual(x, self.cross_attention, self.cross_attention_norm, *style, memory=memory)
         return residual(x, self.feed_forward, self.feed_forward_norm, *style)
 
 
@@ -72,7 +78,8 @@ class TransformerDecoder(CrossStack):
         memory_dim: Features per frame of the memory; by default ``dim``.
         window: What each frame sees of the others; by default the past.
         cross_attention: Builds each block's attention to the memory. It is given those of
-            ``dim``, ``memory_dim``, ``num_heads`` and ``dropout`` that it takes.
+            ``dim``, ``memory_dim``, ``num_heads`` and ``dropout`` that it takes. With None, the
+            decoder reads no memory, as a language model does.
 
     >>> decoder = TransformerDecoder(dim=8, num_layers=2, num_heads=2)
     >>> x, memory = torch.randn(2, 5, 8), torch.randn(2, 9, 8)
@@ -97,7 +104,7 @@ class TransformerDecoder(CrossStack):
         norm: Norm = nn.LayerNorm,
         layer_drop: float = 0.0,
         attention: Factory = MultiHeadAttention,
-        cross_attention: Factory = MultiHeadAttention,
+        cross_attention: Factory | None = MultiHeadAttention,
         feed_forward: Factory = FeedForward,
     ) -> None:
         absolute, inner = split_positions(
@@ -105,15 +112,16 @@ class TransformerDecoder(CrossStack):
         )
         bind = partial(builder, given=self.arguments, dim=dim, dropout=dropout)
         attention = bind("attention", attention, num_heads=num_heads, positions=inner)
-        cross_attention = bind(
-            "cross_attention", cross_attention, num_heads=num_heads, memory_dim=memory_dim
-        )
+        if cross_attention is not None:
+            cross_attention = bind(
+                "cross_attention", cross_attention, num_heads=num_heads, memory_dim=memory_dim
+            )
         feed_forward = bind("feed_forward", feed_forward, ffn_dim=ffn_dim, activation=activation)
         blocks = [
             DecoderBlock(
                 dim=dim,
                 attention=attention(),
-                cross_attention=cross_attention(),
+                cross_attention=None if cross_attention is None else cross_attention(),
                 feed_forward=feed_forward(),
                 dropout=dropout,
                 norm_first=norm_first,
@@ -128,3 +136,4 @@ class TransformerDecoder(CrossStack):
             window=window,
             layer_drop=layer_drop,
         )
+        self.attends_to_itself = cross_attention is None

@@ -1,6 +1,6 @@
 """The recurrent attention decoder (Chan et al., 2016)."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -68,30 +68,10 @@ class RecurrentDecoder(CrossModule):
             raise Unsupported("RecurrentDecoder takes no mask or bias. Pass lengths")
         if context.memory_values is not None:
             raise Unsupported("RecurrentDecoder takes no memory_values")
-        if context.history is not None:
-            raise Unsupported("RecurrentDecoder cannot stream. Step it with harken.Decoding")
-        cache = context.cache
-        if cache is None:
-            prepared = self.attention.prepare(memory)
-            x = x.with_values(x.values[:, None])
-            y, alignments = ops.scan(self._step, x, self._first_state(prepared, 1), prepared)
-            self.attention.record(alignments, context)
-            return y.map(lambda rows: self.output(rows[:, 0]))
-        kept: Any = cache.once(self, lambda: self.attention.prepare(memory))
-
-        def step(state: ops.State | None) -> tuple[Tensor, ops.State]:
-            state = state or self._first_state(Prepared(*kept), cache.beams)
-            (y, _), state = self._step(x.values.unflatten(0, (-1, cache.beams)), state, kept)
-            return y.flatten(0, 1), state
-
-        return x.with_values(self.output(cache.advance(self, step)))
-
-    def _first_state(self, prepared: Prepared, beams: int) -> ops.State:
-        alignment = self.attention.first_alignment(prepared).repeat(1, beams, 1)
         widths = [self.attention.output_dim] + [self.dim] * self._states_per_cell * len(self.cells)
-        return alignment, *(alignment.new_zeros(*alignment.shape[:2], n) for n in widths)
+        return self.attention.scan(self._step, widths, x, memory, context).map(self.output)
 
-    def _step(self, x: Tensor, state: ops.State, memory: ops.State) -> tuple[ops.State, ops.State]:
+    def _step(self, x: Tensor, state: ops.State, memory: ops.State) -> tuple[Tensor, ops.State]:
         """Advance ``[items, beams, ...]``. The state is the alignment, summary and cells'."""
         alignment, summary, *rest = state
         old, new = (t.flatten(0, 1) for t in rest), []
@@ -106,4 +86,4 @@ class RecurrentDecoder(CrossModule):
         y = y.unflatten(0, x.shape[:2])
         summary, alignment = self.attention.step(y, Prepared(*memory), alignment)
         hidden = (t.unflatten(0, x.shape[:2]) for t in new)
-        return (torch.cat([summary, y], dim=-1), alignment), (alignment, summary, *hidden)
+        return torch.cat([summary, y], dim=-1), (alignment, summary, *hidden)

@@ -116,5 +116,5 @@ def _skip(block: nn.Module, x: Packed, inputs: dict[str, Any]) -> Packed:
     def emptied(full: Packed) -> Packed:
         return Packed(full.values[:0], full.layout.resized(lambda length: length * 0))
 
-    empty = {name: emptied(value) for name, value in inputs.items()}
+    empty = {name: emptied(value) for name, value in inputs.items() if value is not None}
     return x + apply(block, emptied(x), Context(recordings=()), **empty).values.sum()

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from harken.core.cache import Cache
 from harken.core.checks import check_bias, check_instance, check_mask
+from harken.core.devices import to_device
 from harken.core.errors import Unsupported
-from harken.core.history import History
 from harken.core.layout import Layout
 from harken.core.masks import intersection
 from harken.core.packed import Packed
 from harken.core.recorder import Recording, active_recordings
+from harken.core.state import State
 from harken.core.torch_internals import is_exporting
 from harken.core.window import FULL, Window
+
+T = TypeVar("T")
 
 # Models hide keys by -10,000, -1e9 or a type's least number as often as by minus infinity.
 _HIDING_BIAS = -9_000.0
@@ -62,7 +64,7 @@ class Visibility(NamedTuple):
         shown = intersection(self.mask, None if self.bias is None else self.bias > _HIDING_BIAS)
         if shown is None:
             return None
-        shown = shown.to(layout.device).any(1).expand(layout.batch_size, -1, -1)
+        shown = to_device(shown, layout.device).any(1).expand(layout.batch_size, -1, -1)
         queries = torch.arange(shown.shape[1], device=layout.device) < layout.lengths[:, None]
         keys = (shown & queries[..., None]).any(1)
         return keys[layout.items, layout.positions.clamp(max=keys.shape[1] - 1)]
@@ -89,7 +91,7 @@ def check_window(window: Window | None) -> Window | None:
 
 
 class Context:
-    """The window, masks, stream history and recordings of one call.
+    """The window, masks, state and recordings of one call.
 
     A block hands its context to each child: ``self.attention(x, context=context)``. A context is
     never changed, and is not a dataclass, which FSDP2 would copy and cast.
@@ -99,8 +101,7 @@ class Context:
         memory_visibility: What they see of the memory, in cross-attention.
         default_window: The window of layers that have none of their own, if the call has none.
         memory_values: What cross-attention takes its values from, if not the memory.
-        history: The stream's step, or None offline.
-        cache: The search's step, or None outside a search.
+        state: What layers remember between the steps of a stream or a search; None offline.
     """
 
     def __init__(
@@ -110,30 +111,19 @@ class Context:
         memory_visibility: Visibility | None = None,
         default_window: Window | None = None,
         memory_values: Packed | None = None,
-        history: History | None = None,
-        cache: Cache | None = None,
+        state: State | None = None,
         recordings: tuple[Recording, ...] | None = None,
     ) -> None:
         self.visibility = Visibility() if visibility is None else visibility
         self.memory_visibility = Visibility() if memory_visibility is None else memory_visibility
         self.default_window = FULL if default_window is None else default_window
         self.memory_values = memory_values
-        self.history = history
-        self.cache = cache
+        self.state = state
         self.recordings = active_recordings() if recordings is None else recordings
 
     def replace(self, **changes: Any) -> Context:
         """A copy with other attributes."""
-        fields: dict[str, Any] = {
-            "visibility": self.visibility,
-            "memory_visibility": self.memory_visibility,
-            "default_window": self.default_window,
-            "memory_values": self.memory_values,
-            "history": self.history,
-            "cache": self.cache,
-            "recordings": self.recordings,
-        }
-        return Context(**(fields | changes))
+        return Context(**(vars(self) | changes))
 
     @property
     def window(self) -> Window:
@@ -154,7 +144,7 @@ class Context:
 
     def require_offline(self, layer: str) -> None:
         """Refuse a step of a stream or a search."""
-        if self.history is not None or self.cache is not None:
+        if self.state is not None:
             raise Unsupported(
                 f"{layer} reads each item whole, so it cannot stream. Run it offline, or replace "
                 "it by a layer that looks only at the past"
@@ -175,23 +165,37 @@ class Context:
         if self.visibility.mask is not None or self.visibility.bias is not None:
             raise Unsupported(f"{layer} takes no mask or bias. For padding pass lengths")
 
+    def require_steps(self, layer: str) -> None:
+        """In a step, require a window under which the frames so far have their final results."""
+        if self.state is not None:
+            self.window.check_streams(layer)
+            self._require_whole_chunks(layer)
+
+    def _require_whole_chunks(self, layer: str) -> None:
+        if self.state is not None and self.window.chunk > 1 and not self.state.whole_chunks:
+            raise Unsupported(f"under {self.window}, {layer} needs the whole prefix at each step")
+
+    def once(self, owner: nn.Module, build: Callable[[], T]) -> T:
+        """Make something of the memory: in a search at its first step, and else at each call."""
+        return build() if self.state is None else self.state.once(owner, build)
+
     def with_history(self, owner: nn.Module, x: Packed, frames: int | None) -> Packed:
-        """Return ``x`` behind up to ``frames`` earlier frames of each item; None is all.
+        """Return ``x`` behind up to ``frames`` earlier frames of each sequence; None is all.
 
         Offline there are none. Undo it on the result with `without_history`.
         """
-        if self.cache is not None:
-            raise Unsupported(f"{type(owner).__name__} needs the whole prefix at each step")
-        return x if self.history is None else self.history.extend(owner, x, frames)
+        self._require_whole_chunks(type(owner).__name__)
+        return x if self.state is None else self.state.extend(owner, x, frames)
 
     def without_history(self, y: Packed, new: Layout) -> Packed:
-        """Keep each item's last frames in ``y``, as many as it has in ``new``."""
-        if self.history is None:
+        """Keep each sequence's last frames in ``y``, as many as it has in ``new``."""
+        if self.state is None:
             return y
-        if new.is_single:
-            return Packed(y.values[y.layout.total - new.total :], new)
+        old, last = y.layout, self.state.sequences(new)
+        if old.uniform and last.uniform:
+            return Packed(old.pad(y.values)[:, old.longest - last.longest :].flatten(0, 1), new)
 
         def rows() -> Tensor:
-            return (y.layout.offsets + y.lengths - new.lengths)[new.items] + new.positions
+            return (old.offsets + old.lengths - last.lengths)[last.items] + last.positions
 
-        return Packed(y.values.index_select(0, y.layout.paired("last", new, rows)), new)
+        return Packed(y.values.index_select(0, old.paired("last", last, rows)), new)

@@ -23,7 +23,7 @@ class CrossModule(Module):
 
     memory_dim: int | None = None
     single_attention: ClassVar[bool] = False
-    attends_to_itself: ClassVar[bool] = False
+    attends_to_itself = False
 
     def compute(self, x: Packed, memory: Any, context: Context) -> Packed:
         """Do the work on real frames. ``memory`` is `Packed`, or None for self-attention."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from harken.core.checks import Lengths, check_sizes, lengths_tensor
+from harken.core.devices import integers, to_device
 from harken.core.torch_internals import (
     assert_in_graph,
     assume_in_graph,
@@ -33,51 +34,55 @@ class Layout:
         longest: The longest item. A traced graph cannot read it, and takes ``padded_length``.
         uniform: Whether all items are known to have ``longest`` frames.
         starts: The time of each item's first frame, or None for zero.
-        streaming: Whether the items are pieces of longer sequences.
-        lasting: Whether a stream keeps it from step to step. Only then may its cache hold what
-            depends on weights.
+        time_range: The earliest time and the time after the latest, if the host knows them.
+        constants: In a step of a stream or a search, what that keeps for all of its steps. Only
+            this may hold what derives from weights.
+        pitch: The rows from one item's start to the next, if a state has left room between them.
     """
 
-    lasting = False
+    pitch: int | None = None
+    time_range: tuple[int, int] | None = None
+    constants: dict[Hashable, Any] | None = None
 
     def __init__(
         self,
         lengths: Tensor,
-        *,
         total: int,
-        padded_length: int,
         longest: int,
-        uniform: bool,
+        *,
+        padded_length: int | None = None,
+        uniform: bool = False,
         sizes: tuple[int, ...] | None = None,
         cells: tuple[Tensor, Tensor] | None = None,
-        starts: Tensor | None = None,
-        streaming: bool = False,
+        pitch: int | None = None,
     ) -> None:
-        self.lengths = lengths
-        self.total = total
-        self.padded_length = padded_length
-        self.longest = longest
-        self.uniform = uniform
-        self.starts = starts
-        self.streaming = streaming
-        self._sizes = sizes
-        self._cells = cells
+        self.lengths, self.total, self.longest = lengths, total, longest
+        self.padded_length = longest if padded_length is None else padded_length
+        self.uniform, self.pitch = uniform, pitch
+        self.starts: Tensor | None = None
+        self._sizes, self._cells = sizes, cells
         self._cache: dict[Hashable, Any] = {}
 
     @classmethod
     def from_sizes(
-        cls, sizes: Sequence[int], device: torch.device, padded_length: int = 0
+        cls,
+        sizes: Sequence[int],
+        device: torch.device,
+        padded_length: int = 0,
+        *,
+        multiple: int = 1,
+        pitch: int | None = None,
     ) -> Layout:
-        """Lay out items whose lengths the host knows."""
-        longest, total = max(sizes) if sizes else 0, sum(sizes)
-        lengths = torch.tensor(sizes, dtype=torch.long, device="cpu")
+        """Lay out items whose lengths the host knows. ``longest`` is rounded up to ``multiple``."""
+        longest, total = -(-(max(sizes) if sizes else 0) // multiple) * multiple, sum(sizes)
         return cls(
-            lengths.to(device, non_blocking=True),
-            total=total,
+            integers(sizes, device),
+            total,
+            longest,
             padded_length=max(padded_length, longest),
-            longest=longest,
             uniform=total == longest * len(sizes),
             sizes=tuple(sizes),
+            pitch=pitch,
         )
 
     @classmethod
@@ -87,14 +92,7 @@ class Layout:
             return cls.from_sizes(lengths.tolist(), lengths.device, padded_length)
         real = torch.arange(padded_length, device=lengths.device) < lengths[:, None]
         items, positions = real.nonzero().unbind(1)
-        return cls(
-            lengths,
-            total=items.shape[0],
-            padded_length=padded_length,
-            longest=padded_length,
-            uniform=False,
-            cells=(items, positions),
-        )
+        return cls(lengths, items.shape[0], padded_length, cells=(items, positions))
 
     @classmethod
     def from_padded(cls, x: Tensor, lengths: Lengths | None, name: str = "lengths") -> Layout:
@@ -107,18 +105,10 @@ class Layout:
         if lengths is None:
             full = torch.full((batch_size,), padded_length, dtype=torch.long, device=x.device)
             sizes = None if is_compiling() else (padded_length,) * batch_size
-            total = batch_size * padded_length
-            return cls(
-                full,
-                total=total,
-                padded_length=padded_length,
-                longest=padded_length,
-                uniform=True,
-                sizes=sizes,
-            )
+            return cls(full, batch_size * padded_length, padded_length, uniform=True, sizes=sizes)
         lengths = lengths_tensor(name, lengths, batch_size)
         if is_compiling():
-            lengths = lengths.to(x.device, torch.long)
+            lengths = to_device(lengths.long(), x.device)
             misfits = ((lengths < 0) | (lengths > padded_length)).sum()
             assert_in_graph(misfits == 0, f"{name} must lie between 0 and the padded length")
             return cls.from_lengths(lengths, padded_length)
@@ -127,19 +117,20 @@ class Layout:
         return cls.from_sizes(counts, x.device, padded_length)
 
     @classmethod
-    def of_step(cls, items: int, beams: int, time: int, device: torch.device) -> Layout:
+    def of_step(
+        cls, items: int, beams: int, time: int, device: torch.device, constants: Any
+    ) -> Layout:
         """Lay out one step of a search: an item's rows are its hypotheses, all at ``time``."""
-        rows = torch.arange(items * beams, device=device)
-        return cls(
-            rows.new_full((items,), beams),
-            total=items * beams,
-            padded_length=beams,
-            longest=beams,
-            uniform=True,
-            cells=(rows // beams, torch.zeros_like(rows)),
-            starts=rows.new_full((items,), time),
-            streaming=True,
+        layout, rows = (
+            cls.from_sizes((beams,) * items, device),
+            torch.arange(items * beams, device=device),
         )
+        layout._cells, layout.starts = (
+            (rows // beams, torch.zeros_like(rows)),
+            rows.new_full((items,), time),
+        )
+        layout.time_range, layout.constants = (time, time + 1), constants
+        return layout
 
     def resized(self, resize: Callable[[Any], Any]) -> Layout:
         """Map every length through ``resize``, which must take an integer or a tensor."""
@@ -151,36 +142,36 @@ class Layout:
         else:
             layout = Layout.from_sizes([resize(n) for n in self.sizes], self.device, padded_length)
         layout.starts = None if self.starts is None else resize(self.starts)
-        layout.streaming = self.streaming
+        layout.time_range = self.time_range and (
+            resize(self.time_range[0]),
+            resize(self.time_range[1]),
+        )
+        layout.constants = self.constants
         return layout
 
-    def starting_at(self, starts: Tensor, *, streaming: bool = False) -> Layout:
+    def starting_at(self, starts: Tensor | Sequence[int], constants: Any = None) -> Layout:
         """The same rows, with each item's first frame at the time in ``starts``."""
-        return self._copy(starts=starts, streaming=streaming)
+        if isinstance(starts, Tensor):
+            return self._copy(starts=starts, time_range=None, constants=constants)
+        stops = [start + size for start, size in zip(starts, self.sizes, strict=True)]
+        time_range = min(starts, default=0), max(stops, default=0)
+        return self._copy(
+            starts=integers(starts, self.device), time_range=time_range, constants=constants
+        )
 
     def to(self, device: torch.device) -> Layout:
         """The same rows on another device."""
         if device == self.device:
             return self
-        return self._copy(
-            lengths=self.lengths.to(device, non_blocking=self.device.type == "cpu"),
-            starts=None if self.starts is None else self.starts.to(device),
-            cells=None,
-        )
+        starts = None if self.starts is None else to_device(self.starts, device)
+        return self._copy(lengths=to_device(self.lengths, device), starts=starts, _cells=None)
 
     def _copy(self, **changes: Any) -> Layout:
-        fields: dict[str, Any] = {
-            "lengths": self.lengths,
-            "total": self.total,
-            "padded_length": self.padded_length,
-            "longest": self.longest,
-            "uniform": self.uniform,
-            "sizes": self._sizes,
-            "cells": self._cells,
-            "starts": self.starts,
-            "streaming": self.streaming,
-        }
-        return Layout(**(fields | changes))
+        layout = Layout(self.lengths, self.total, self.longest)
+        for name, value in (vars(self) | changes).items():
+            setattr(layout, name, value)
+        layout._cache = {}
+        return layout
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build something that depends on the layout alone, once for all layers."""
@@ -199,7 +190,7 @@ class Layout:
         return build() if is_compiling() else self.cached((key, other.sizes, other.longest), build)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_cache": {}}
+        return self.__dict__ | {"_cache": {}, "constants": None}
 
     @property
     def device(self) -> torch.device:
@@ -208,6 +199,11 @@ class Layout:
     @property
     def batch_size(self) -> int:
         return self.lengths.shape[0]
+
+    @property
+    def streaming(self) -> bool:
+        """Whether the items are pieces of longer sequences."""
+        return self.constants is not None
 
     @property
     def is_single(self) -> bool:
@@ -224,6 +220,10 @@ class Layout:
     @property
     def offsets(self) -> Tensor:
         """Each item's first row, ``[batch]``."""
+        if (pitch := self.pitch) is not None:
+            return self.cached(
+                "offsets", lambda: pitch * torch.arange(self.batch_size, device=self.device)
+            )
         return self.cached("offsets", lambda: self.lengths.cumsum(0) - self.lengths)
 
     @property
@@ -260,8 +260,12 @@ class Layout:
     def pad(self, values: Tensor, length: int | None = None) -> Tensor:
         """Spread rows over ``[batch, length, ...]``, with zeros past each item."""
         tail = values.shape[1:]
-        if self.uniform:
-            grid = values.reshape(self.batch_size, self.longest, *tail)
+        if self.pitch is not None or self.uniform:
+            shape = self.batch_size, self.longest, *tail
+            if self.pitch is None:
+                grid = values.reshape(shape)
+            else:
+                grid = values.as_strided(shape, (self.pitch * values.stride(0), *values.stride()))
             if length is None or length == self.longest:
                 return grid
             return F.pad(grid, (0, 0) * len(tail) + (0, length - self.longest))

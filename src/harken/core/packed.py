@@ -51,7 +51,10 @@ class Packed:
     def unbind(self) -> tuple[Tensor, ...]:
         """Return each item as a view, ``[length, ...]``."""
         self._refuse_stream("unbind")
-        return self.values.split_with_sizes(self.layout.sizes)
+        sizes, pitch = self.layout.sizes, self.layout.pitch
+        if pitch is not None:
+            return tuple(self.values.narrow(0, n * pitch, size) for n, size in enumerate(sizes))
+        return self.values.split_with_sizes(sizes)
 
     def map(self, *functions: Callable[[Tensor], Tensor]) -> Packed:
         """Apply functions that treat each frame alone, in order."""
@@ -192,7 +195,7 @@ def _unflatten(leaves: Iterable[Any], hint: _LayoutHint) -> Packed:
     if hint.layout is not None and lengths is hint.layout.lengths:
         return Packed(values, hint.layout)
     if not isinstance(lengths, Tensor):  # A tree of something else, such as shapes or names.
-        return Packed(values, Layout(lengths, total=0, padded_length=0, longest=0, uniform=False))
+        return Packed(values, Layout(lengths, 0, 0))
     if is_compiling():
         raise TypeError("an exported module takes a padded tensor and its lengths, not Packed")
     return Packed(values, Layout.from_lengths(lengths, 0))

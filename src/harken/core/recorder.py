@@ -1,6 +1,5 @@
 """Look inside a model without changing what it returns."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -12,6 +11,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from harken.core.checks import check_instance
 from harken.core.packed import Packed
+from harken.core.settings import Shared
 from harken.core.torch_internals import may_have_compiled
 
 _TRACKER = ModuleTracker()
@@ -66,29 +66,8 @@ class Recording:
         return self._names.get(layer, self._names.get(original(layer)))
 
 
-class _Eager:
-    """Switch compiled graphs off, since they do not record, until the last thread leaves.
-
-    PyTorch's stance holds in the whole process, so overlapping blocks must share one.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._blocks, self._stance = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._blocks:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            self._blocks += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._blocks -= 1
-            if not self._blocks:
-                self._stance.close()
-
-
-_eager = _Eager()
+# Compiled graphs do not record.
+_eager = Shared(lambda: torch.compiler.set_stance("force_eager"))
 _active: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())
 
 

@@ -8,12 +8,14 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from harken.core.errors import Unsupported
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _find(module: str, name: str) -> Any:
@@ -69,6 +71,12 @@ def may_have_compiled() -> bool:
 assert_in_graph = _required("torch", "_assert_async")
 assume_in_graph = _required("torch", "_check")
 pytree = _find("torch.utils", "_pytree")
+
+
+def constant_in_graph(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def scan_in_graph(*arguments: Any) -> Any:

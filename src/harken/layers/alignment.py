@@ -1,5 +1,6 @@
 """Attention for recurrent decoders: one query at a time, with its alignment."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,12 @@ from harken.core.checks import Lengths, check_counts, check_instance, describe
 from harken.core.context import Context
 from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
+from harken.core.groups import length_groups, map_groups
 from harken.core.packed import Packed, as_packed
 from harken.layers.basic import Linear
 from harken.ops.dispatch import at_least_float32
+
+Step = Callable[[Tensor, ops.State, ops.State], tuple[Tensor, ops.State]]
 
 
 class Prepared(NamedTuple):
@@ -87,24 +91,60 @@ class StepAttention(CrossModule):
         return real.to(prepared.values.dtype) / real.sum(-1, keepdim=True).clamp(min=1)
 
     def compute(self, x: Packed, memory: Packed, context: Context) -> Packed:
-        context.require_whole_items(type(self).__name__, masks=True)
+        context.replace(state=None).require_whole_items(type(self).__name__, masks=True)
         if context.memory_values is not None:
             raise Unsupported(f"{type(self).__name__} takes no memory_values")
-        prepared = self.prepare(memory)
 
-        def step(query: Tensor, state: ops.State, memory: ops.State) -> tuple[ops.State, ops.State]:
-            y, alignment = self.step(query[:, None], Prepared(*memory), state[0])
-            return (y[:, 0], alignment), (alignment,)
+        def step(x: Tensor, state: ops.State, prepared: ops.State) -> tuple[Tensor, ops.State]:
+            y, alignment = self.step(x, Prepared(*prepared), state[0])
+            return y, (alignment,)
 
-        y, alignments = ops.scan(step, x, (self.first_alignment(prepared),), prepared)
-        self.record(alignments, context)
-        return y
+        return self.scan(step, (), x, memory, context)
 
-    def record(self, alignments: Packed, context: Context) -> None:
-        """Hand rows of ``[1, time]`` to the recorder, as the maps of one head."""
-        observe = context.observer(self)
+    def scan(
+        self, step: Step, widths: Sequence[int], x: Packed, memory: Packed, context: Context
+    ) -> Packed:
+        """Run ``y, state = step(frames, state, prepared)`` over time, on ``[items, beams, ...]``.
+
+        The state is the alignment, and then tensors of ``widths`` that start as zeros.
+        """
+
+        def first_state(prepared: Prepared, beams: int) -> ops.State:
+            alignment = self.first_alignment(prepared).repeat(1, beams, 1)
+            return alignment, *(alignment.new_zeros(*alignment.shape[:2], n) for n in widths)
+
+        if context.state is not None:
+            if context.state.whole_chunks:
+                raise Unsupported(
+                    f"{type(self).__name__} cannot stream. Step it with harken.Decoding"
+                )
+            prepared = Prepared(*context.once(self, lambda: self.prepare(memory)))
+            frames, sizes = x.layout.pad(x.values), [prepared.real.shape[1], *widths]
+
+            def resume(old: Tensor) -> tuple[Tensor, Tensor]:
+                y, new = step(frames, old.unflatten(0, frames.shape[:2]).split(sizes, 2), prepared)
+                return y.flatten(0, 1), torch.cat(new, 2).flatten(0, 1)
+
+            first = torch.cat(first_state(prepared, frames.shape[1]), 2).flatten(0, 1)
+            return x.with_values(context.state.carry(self, first, resume))
+
+        observe, length = context.observer(self), memory.layout.longest
+
+        def advance(
+            x: Tensor, state: ops.State, prepared: ops.State
+        ) -> tuple[ops.State, ops.State]:
+            y, state = step(x[:, None], state, prepared)
+            alignments = (F.pad(state[0], (0, length - state[0].shape[2])),) if observe else ()
+            return (y[:, 0], *alignments), state
+
+        def run(x: Packed, memory: Packed) -> list[Packed]:
+            prepared = self.prepare(memory)
+            return ops.scan(advance, x, first_state(prepared, 1), prepared)
+
+        y, *alignments = map_groups(run, length_groups(x.layout, memory.layout, slack=4), x, memory)
         if observe is not None:
-            observe(alignments.layout.pad(alignments.values).transpose(1, 2))
+            observe(x.layout.pad(alignments[0]).transpose(1, 2))
+        return x.with_values(y)
 
     def _check_step(self, query: Tensor, prepared: Prepared, previous: Tensor | None) -> None:
         check_instance("prepared", prepared, Prepared, "attention.prepare(memory, lengths)")

@@ -1,20 +1,20 @@
 """Multi-head attention."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from harken import ops
-from harken.core.cache import Cache, CachedKeys
 from harken.core.checks import check_choice, check_counts, check_heads, check_probabilities
 from harken.core.context import Context, check_window
 from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
 from harken.core.layout import Layout
 from harken.core.packed import Packed
-from harken.core.window import Window
+from harken.core.window import FULL, Window
 from harken.layers.basic import Linear
 from harken.layers.convolution import HeadConvolution
 from harken.layers.positions import Positions, PositionsName, make_positions
@@ -122,35 +122,53 @@ class MultiHeadAttention(CrossModule):
         )
 
     def compute(self, x: Packed, memory: Packed | None, context: Context) -> Packed:
-        if context.cache is not None:
-            return self._step(x, memory, context, context.cache)
-        window, layout = context.window, x.layout
+        window, layout, state = context.window, x.layout, context.state
         align_end = memory is None or self.align == "end" or not window.is_full
-        if memory is not None and align_end:
-            x = Packed(x.values, layout.starting_at(memory.lengths - x.lengths))
         if memory is None:
+            context.require_steps("attention")
             queries, keys, values = self._project_self(x)
         else:
+            if align_end and (self.positions or not window.is_full):
+                x = _ending_with(memory, x, context)
             queries = self._project_queries(x)
-            keys, values = self._project_memory(memory, context)
+            keys, values = context.once(self, lambda: self._project_memory(memory, context))
         nearby = None if self.value_convolution is None else self._nearby(values, layout, context)
-        if memory is None and context.history is not None:
-            window.check_streams("attention")
-            keys, values = (context.with_history(self, t, window.left) for t in (keys, values))
-            queries = context.history.settle(queries, keys)
+        _, mask, bias = context.visibility
+        if state is not None and memory is None:
+            keys, values = (state.append(self, t, window.left) for t in (keys, values))
+        past, future = (keys, queries) if align_end else (queries, keys)
+        reach, distances = (past.layout.longest, future.layout.longest), None
+        if state is not None and (
+            beams := state.visibility(keys.layout, window.left, own=memory is None)
+        ):
+            assert layout.time_range is not None
+            (mask, distances), window = beams, FULL
+            reach = layout.time_range[0], 0 if memory is None else keys.layout.longest
+        elif (
+            state is not None
+            and memory is None
+            and not is_compiling()
+            and layout.longest <= window.chunk
+        ):
+            window = FULL  # The one new chunk sees all that is remembered.
         relative = None
         if self.positions is not None:
-            past, future = (keys, queries) if align_end else (queries, keys)
-            queries, relative = self.positions.on_scores(
-                queries, past.layout.longest, future.layout.longest
-            )
-        _, mask, bias = context.visibility
-        if mask is not None or bias is not None:
+            queries, relative = self.positions.on_scores(queries, *reach)
+        if context.visibility.mask is not None or bias is not None:
             context.visibility.check_shapes(queries.layout, keys.layout, num_heads=self.num_heads)
         dropout, observe = self.dropout if self.training else 0.0, context.observer(self)
         extra = self._extra(keys.values, values.values)
         task = ops.Task(
-            self.scale, window, align_end, relative, dropout, mask, bias, observe, extra
+            self.scale,
+            window,
+            align_end,
+            relative,
+            dropout,
+            mask,
+            bias,
+            observe,
+            extra,
+            distances if relative else None,
         )
         y = self._attend(queries, keys, values, task).values.flatten(1)
         return Packed(self.output(y if nearby is None else y + nearby), layout)
@@ -160,42 +178,15 @@ class MultiHeadAttention(CrossModule):
 
     def _nearby(self, values: Packed, queries: Layout, context: Context) -> Tensor:
         keys = values.layout
-        if (
-            keys is not queries
-            and not torch.compiler.is_compiling()
-            and keys.sizes != queries.sizes
-        ):
+        if keys is not queries:
+            context.require_offline("attention to a memory with value_kernel_size")
+        if keys is not queries and not is_compiling() and keys.sizes != queries.sizes:
             raise ValueError(
                 "value_kernel_size adds each value to the query of its time, so x and memory need "
                 f"the same lengths, got {queries.sizes} and {keys.sizes}"
             )
         assert self.value_convolution is not None
         return self.value_convolution(values.map(lambda v: v.flatten(1)), context=context).values
-
-    def _step(self, x: Packed, memory: Packed | None, context: Context, cache: Cache) -> Packed:
-        """`compute` for one step of a search, where an item's rows are its hypotheses."""
-        window, cross, positions = context.window, memory is not None, self.positions
-        if cross:
-            final = window.is_full and (self.align == "start" or positions is None)
-        else:
-            final = window.right == 0 and window.chunk == 1
-        if not final or self.zero_key or self.learned_key is not None or self.value_convolution:
-            raise Unsupported("this attention needs the whole prefix at each step")
-        if memory is None:
-            queries, keys, values = self._project_self(x)
-            cached = cache.append(self, keys, values, window.left)
-        else:
-            kept: Any = cache.once(
-                self, lambda: ops.cache_keys(*self._project_memory(memory, context))
-            )
-            queries, cached = self._project_queries(x), CachedKeys(*kept)
-        relative = None
-        if positions is not None:
-            future = cached.keys.shape[2] if cross else 0
-            queries, relative = positions.on_scores(queries, cache.time, future)
-        beams = queries.values.unflatten(0, (-1, cache.beams))
-        y = ops.attend_cached(beams, cached, self.scale, relative, cache.time)
-        return Packed(self.output(y.flatten(0, 1).flatten(1)), x.layout)
 
     def project_together(self, timed: Tensor, plain: Tensor) -> Sequence[Tensor]:
         """Self-attention's queries, keys and values, from frames with and without positions."""
@@ -241,3 +232,15 @@ class MultiHeadAttention(CrossModule):
         if self.learned_key is None and not self.zero_key:
             return None
         return extra(self.learned_key, keys), extra(self.learned_value, values)
+
+
+def _ending_with(memory: Packed, x: Packed, context: Context) -> Packed:
+    """Give each item's last query the time of its last key."""
+    if context.state is not None and not context.state.whole_chunks:
+        raise Unsupported("attention that ends with its memory needs the whole prefix at each step")
+    if is_compiling():
+        return Packed(x.values, x.layout.starting_at(memory.lengths - x.lengths))
+    starts = [
+        keys - queries for keys, queries in zip(memory.layout.sizes, x.layout.sizes, strict=True)
+    ]
+    return Packed(x.values, x.layout.starting_at(starts))

@@ -80,12 +80,12 @@ class Convolution(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         window = context.window
-        if context.history is not None and self.future:
-            window.check_streams("a centred convolution")
+        if self.future:
+            context.require_steps("a centred convolution")
         # Whole chunks of history keep the chunks' edges where they are offline.
         frames = context.with_history(self, x, window.chunk_start(self.past + window.chunk - 1))
         reflect = self.padding == "reflect" and window.right is None
-        if context.history is not None and not is_compiling() and x.layout.longest <= window.chunk:
+        if context.state is not None and not is_compiling() and x.layout.longest <= window.chunk:
             window = FULL  # The one new chunk ends where its item does.
         y = ops.convolve(frames, *self._kernel(x), past=self.past, window=window, reflect=reflect)
         return context.without_history(y, x.layout)

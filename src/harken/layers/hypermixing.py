@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harken import ops
 from harken.core.checks import check_heads
 from harken.core.context import Context
+from harken.core.groups import length_groups, map_groups
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.layers.positions import SinusoidalPositions
@@ -49,8 +49,14 @@ class HyperMixing(SequenceModule):
         first = timed.map(self.first)
         second = first if self.second is None else timed.map(self.second)
         mix = _mix_float16 if first.values.dtype == torch.float16 else _mix
-        y = ops.map_items(mix, x.map(self._heads), first, second)
-        return x.with_values(self.norm(y.values.flatten(1)))
+
+        def mix_group(*inputs: Packed) -> list[Packed]:
+            layout = inputs[0].layout
+            return [Packed(layout.unpad(mix(*(layout.pad(t.values) for t in inputs))), layout)]
+
+        groups = length_groups(x.layout, slack=1.1, overhead=48 if x.values.is_cpu else 4096)
+        (y,) = map_groups(mix_group, groups, x.map(self._heads), first, second)
+        return x.with_values(self.norm(y.flatten(1)))
 
     def _heads(self, frames: Tensor) -> Tensor:
         return frames.unflatten(1, (self.num_heads, -1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from harken.core.checks import check_choice, check_instance, check_probabilities, describe
+from harken.core.devices import to_device
 from harken.core.module import Layer
 
 
@@ -72,7 +73,7 @@ class ModalityDropout(Layer):
         if not self.training or not self.p or not len(batch):
             return dict(features)
         weights = [1.0 if self.weights is None else self.weights[name] for name in features]
-        shares = torch.tensor(weights, device=batch.device) / sum(weights)
+        shares = to_device(torch.tensor(weights, device="cpu") / sum(weights), batch.device)
         drawn = torch.multinomial(shares, len(batch), replacement=True)
         if present is None:
             present = torch.ones(len(batch), len(shares), dtype=torch.bool, device=batch.device)

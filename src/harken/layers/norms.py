@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from harken.core.checks import check_counts
 from harken.core.context import Context
+from harken.core.groups import length_groups, map_groups
 from harken.core.module import Layer, SequenceModule
-from harken.core.packed import Packed
+from harken.core.packed import Packed, pack
 from harken.ops.dispatch import at_least_float32
 
 
@@ -85,9 +86,12 @@ class ItemNorm(SequenceModule):
         context.require_whole_items("ItemNorm")
         layout = x.layout
 
+        def sums(x: Packed) -> list[Packed]:
+            return [pack(x.layout.pad(x.values).sum(1, keepdim=True))]
+
         def mean(values: Tensor) -> Tensor:
-            means = layout.pad(values.mean(1)).sum(1) / layout.lengths.clamp(min=1)
-            return means[layout.items, None]
+            (totals,) = map_groups(sums, length_groups(layout), x.with_values(values.mean(1)))
+            return (totals / layout.lengths.clamp(min=1))[layout.items, None]
 
         values = x.values.to(at_least_float32(x.values.dtype))
         centred = values - mean(values)
@@ -111,6 +115,9 @@ class UtteranceNorm(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         context.require_whole_items("UtteranceNorm")
+        return x.with_values(*map_groups(self._normalise, length_groups(x.layout), x))
+
+    def _normalise(self, x: Packed) -> list[Packed]:
         layout = x.layout
         grid = layout.pad(x.values.to(at_least_float32(x.values.dtype)))
         real = layout.real if grid.dim() == 2 else layout.real[..., None]
@@ -119,4 +126,4 @@ class UtteranceNorm(SequenceModule):
         degrees = (counts - int(self.unbiased)).clamp(min=1)
         variance = centred.square().sum(1, keepdim=True) / degrees
         normed = layout.unpad(centred * (variance + self.eps).rsqrt())
-        return x.with_values(normed.to(x.values.dtype))
+        return [x.with_values(normed.to(x.values.dtype))]

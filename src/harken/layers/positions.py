@@ -1,6 +1,7 @@
 """Position schemes: how attention learns where frames are."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,6 +13,7 @@ from harken.core.context import Context
 from harken.core.errors import Unsupported
 from harken.core.module import Module, SequenceModule
 from harken.core.packed import Packed
+from harken.core.recorder import original
 from harken.layers.basic import Linear
 from harken.ops.dispatch import at_least_float32
 
@@ -81,8 +83,8 @@ class LearnedPositions(AddedPositions):
         layout = x.layout
         # In a traced graph, the embedding's own bounds check refuses.
         if not torch.compiler.is_compiling() and layout.total:
-            length = layout.longest if layout.starts is None else int(layout.times.max()) + 1
-            if layout.starts is not None and layout.times.min() < 0:
+            earliest, length = layout.time_range or (0, layout.longest)
+            if earliest < 0:
                 raise ValueError("x is longer than the memory that it must end with")
             if length > self.max_length:
                 raise Unsupported(
@@ -155,7 +157,7 @@ class RelativePositions(Positions):
     ) -> tuple[Packed, ops.Relative | None]:
         q, layout = queries.values, queries.layout
 
-        def embed() -> Tensor:
+        def embed(past: int, future: int) -> Tensor:
             if self.table is None and self.signed:
                 return ops.sinusoid_range(-future, past + 1, self.dim, 10_000.0, q, q.dtype).flip(0)
             distances = past - torch.arange(past + future + 1, device=q.device)
@@ -168,14 +170,22 @@ class RelativePositions(Positions):
                 raise ValueError(f"table must give [distances, {self.dim}], got {describe(rows)}")
             return rows.to(q.dtype)
 
-        def project() -> Tensor:
+        def project(past: int, future: int) -> Tensor:
             key = ("distances", past, future, self.dim, self.signed, q.dtype)
-            rows = layout.cached(key, embed) if self.table is None else embed()
+            build = partial(embed, past, future)
+            rows = layout.cached(key, build) if self.table is None else build()
             return self.project(rows).unflatten(1, q.shape[1:])
 
-        table = (
-            layout.cached((self, past, future, q.dtype), project) if layout.lasting else project()
-        )
+        if layout.constants is None or torch.compiler.is_compiling():
+            table = project(past, future)
+        else:
+            zero, table = layout.constants.get(key := (original(self), q.dtype), (-1, q))
+            if zero < past or len(table) - zero <= future:
+                # Doubling makes this rare. A user's table is not asked for more than it must be.
+                zero = past if self.table is not None else 1 << past.bit_length()
+                table = project(zero, future)
+                layout.constants[key] = zero, table
+            table = table[zero - past : zero + future + 1]
         term = ops.Relative(q + self.position_bias.to(q.dtype), table, zero=past)
         return queries.with_values(q + self.content_bias.to(q.dtype)), term
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from harken import ops
 from harken.core.checks import Lengths, check_choice, check_counts, check_depth
 from harken.core.context import Context
-from harken.core.errors import Unsupported
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.core.parts import apply, check_part
@@ -105,18 +104,20 @@ class RecurrentEncoder(SequenceModule):
         if self.bidirectional:
             context.require_whole_items("a bidirectional RecurrentEncoder")
         context.require_no_masks("RecurrentEncoder")
-        if context.cache is not None:
-            raise Unsupported("RecurrentEncoder needs the whole prefix at each step")
-        x, finals = apply(self.embedding, x, context), []
+        x, state, finals = apply(self.embedding, x, context), context.state, []
         layer: Any
         for index, layer in enumerate(self.layers):
             x = x.map(self.dropout) if index else x
-            if context.history is None:
+            if state is None:
                 x, final = ops.recur(x, layer)
                 finals.append(final)
             else:
-                first = x.values.new_zeros(1 + isinstance(layer, nn.LSTM), 1, layer.hidden_size)
-                x = context.history.carry(layer, first, partial(_resume, x, layer))
+                frames, parts = (
+                    Packed(x.values, state.sequences(x.layout)),
+                    1 + isinstance(layer, nn.LSTM),
+                )
+                first = x.values.new_zeros(frames.layout.batch_size, parts, 1, layer.hidden_size)
+                x = x.with_values(state.carry(layer, first, partial(_resume, frames, layer)).values)
         x = x.map(self.output_dropout)
         return x.map(lambda y: torch.add(*y.chunk(2, 1))) if self.merge == "sum" else x, finals
 

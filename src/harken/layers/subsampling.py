@@ -80,7 +80,7 @@ class _Halve(ResizingModule):
     def compute(self, x: Packed, context: Context) -> Packed:
         # Two frames of history, of which one is read, keep the stride in step.
         y = ops.convolve(context.with_history(self, x, 2), self.weight, self.bias, past=1, stride=2)
-        if context.history is not None:
+        if context.state is not None:
             y = context.without_history(y, x.layout.resized(lambda length: (length + 1) // 2))
         if self.pointwise is None:
             return y.map(self.activation)

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harken.core.checks import Lengths, check_choice, check_counts
-from harken.core.packed import Packed, as_packed
+from harken.core.devices import to_device
+from harken.core.groups import length_groups, map_groups
+from harken.core.packed import Packed, as_packed, pack
 from harken.models.classifiers import FrameClassifier
 from harken.models.tokens import Tokens, as_tokens, check_tokens
 from harken.ops.dispatch import at_least_float32
@@ -84,15 +87,29 @@ def ctc_loss(
     scores = frames.values.log_softmax(-1, dtype=at_least_float32(frames.values.dtype))
     # PyTorch gives an impossible token a gradient of NaN. This makes it zero.
     scores = scores.masked_fill(scores == -math.inf, -math.inf)
-    tokens = tokens.to(scores.device)
+
+    def group_losses(scores: Packed, tokens: Packed) -> list[Packed]:
+        grid = scores.layout.pad(scores.values, max(scores.layout.longest, 1)).transpose(0, 1)
+        sizes: Any = scores.layout.sizes, tokens.layout.sizes
+        losses = F.ctc_loss(grid, tokens.values, sizes[0], sizes[1], blank, "none", skip_impossible)
+        return [pack(losses[:, None])]
+
     if len(frames):
-        grid = frames.layout.pad(scores, max(frames.layout.longest, 1)).transpose(0, 1)
-        sizes = frames.layout.sizes, tokens.layout.sizes
-        losses = F.ctc_loss(grid, tokens.values, *sizes, blank, "none", skip_impossible)  # type: ignore[arg-type]
+        # Before PyTorch 2.16, MPS has no CTC loss.
+        device = torch.device("cpu") if scores.is_mps else scores.device
+        inputs = (
+            frames.with_values(scores).to(device),
+            tokens.to(device, non_blocking=device.type == "cuda"),
+        )
+        losses = map_groups(group_losses, length_groups(frames.layout), *inputs)[0].to(
+            scores.device
+        )
     else:
         losses = scores.sum(-1)
     if reduction == "mean":
-        return (losses / tokens.lengths.clamp(min=1)).sum() / max(len(frames), 1)
+        return (losses / to_device(tokens.lengths, losses.device).clamp(min=1)).sum() / max(
+            len(frames), 1
+        )
     return losses.sum() if reduction == "sum" else losses
 
 

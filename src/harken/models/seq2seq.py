@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from harken.core.checks import Lengths, check_counts, check_instance
 from harken.core.context import Context
 from harken.core.cross import CrossModule
+from harken.core.devices import to_device
 from harken.core.module import Module, Options
 from harken.core.packed import Packed, as_packed
 from harken.core.parts import apply, check_part
@@ -208,7 +209,11 @@ class SequenceToSequence(Module):
         if isinstance(targets, Tensor | Packed):
             return as_packed(targets, lengths, "targets", lengths_name)
         device = next(self.decoder.parameters()).device
-        return as_tokens(targets, lengths, "targets", lengths_name).to(device)
+        return (
+            as_tokens(targets, lengths, "targets", lengths_name)
+            .map(lambda ids: to_device(ids, device))
+            .to(device)
+        )
 
     def _most_tokens(self) -> float:
         tables = (m for m in self.decoder.modules() if isinstance(m, LearnedPositions))

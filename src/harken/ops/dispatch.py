@@ -3,12 +3,19 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from harken.core.torch_internals import has_dispatch_mode, is_jit_tracing, is_transformed
+from harken.core.devices import to_device
+from harken.core.torch_internals import (
+    constant_in_graph,
+    has_dispatch_mode,
+    is_jit_tracing,
+    is_transformed,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -58,3 +65,29 @@ def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
     return call
+
+
+_tables = WeakTensorKeyDictionary()
+
+
+def table_like(table: Tensor, like: Tensor) -> Tensor:
+    """A constant of the host's, on the device and in the type of ``like``. It is copied once.
+
+    As a buffer it would be rounded by ``half()``, and broadcast by DDP at every step.
+    """
+    if not is_plain(like):
+        return to_device(table, like.device).to(like.dtype)
+    if (table.device, table.dtype) == (key := (like.device, like.dtype)):
+        return table
+    copies = _tables.setdefault(table, {})
+    if key not in copies:
+        with torch.inference_mode(False):  # Autograd refuses inference tensors.
+            copies[key] = to_device(table.to(like.dtype), like.device)
+    return copies[key]
+
+
+@constant_in_graph
+def rounds_products(device_type: str) -> bool:
+    """Whether products of float32 may be computed in TF32 or bfloat16."""
+    backend: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
+    return device_type in ("cuda", "cpu") and backend.matmul.fp32_precision in ("tf32", "bf16")

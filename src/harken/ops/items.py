@@ -1,31 +1,15 @@
-"""Operations that need each item whole."""
+"""A loop over time, from which the items that have ended drop out."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from harken.core.devices import integers
 from harken.core.packed import Packed
 from harken.core.torch_internals import is_exporting, scan_in_graph
-from harken.ops.dispatch import is_plain_cpu
 
 State = tuple[Tensor, ...]
-
-# Shorter items than this cost more to visit one by one than to pad.
-_MIN_MEAN_LENGTH = 48
-
-
-def map_items(function: Callable[..., Tensor], *inputs: Packed) -> Packed:
-    """Apply a function of ``[batch, time, ...]`` tensors, which zero padding must not affect."""
-    layout = inputs[0].layout
-    if (
-        layout.uniform
-        or not is_plain_cpu(*(x.values for x in inputs))
-        or layout.total < _MIN_MEAN_LENGTH * layout.batch_size
-    ):
-        return Packed(layout.unpad(function(*(layout.pad(x.values) for x in inputs))), layout)
-    items = zip(*(x.values[None].split_with_sizes(layout.sizes, 1) for x in inputs), strict=True)
-    return Packed(torch.cat([function(*item).squeeze(0) for item in items]), layout)
 
 
 def scan(
@@ -43,7 +27,7 @@ def scan(
         return _scan_traced(step, x, state, constants)
     sizes = layout.sizes
     order = sorted(range(len(sizes)), key=lambda item: -sizes[item])
-    ranked = torch.tensor(order, dtype=torch.long, device=layout.device)
+    ranked = integers(order, layout.device)
     state, constants = (tuple(t.index_select(0, ranked) for t in ts) for ts in (state, constants))
     # Without frames there is still one step, on no items, so that weights get their gradients.
     frames = layout.pad(x.values, max(layout.longest, 1)).index_select(0, ranked).unbind(1)
@@ -57,7 +41,7 @@ def scan(
         output, state = step(frame[:alive], state, constants)
         outputs.append(output)
         firsts.append(firsts[-1] + alive)
-    rows = ranked.new_tensor(firsts)[layout.positions] + ranked.argsort()[layout.items]
+    rows = integers(firsts, layout.device)[layout.positions] + ranked.argsort()[layout.items]
     return [
         Packed(torch.cat(ys).index_select(0, rows), layout) for ys in zip(*outputs, strict=True)
     ]

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from harken.core.packed import Packed
+from harken.core.devices import integers
+from harken.core.groups import length_groups, map_groups
+from harken.core.packed import Packed, pack
 from harken.core.torch_internals import is_exporting
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.gru import run_gru
@@ -15,7 +17,7 @@ from harken.ops.rounding import round_rows
 from harken.ops.steps import steps_of
 
 # Drives a gate's sigmoid to exactly zero or one, and fits float16.
-_SHUT = 1e4
+_SHUT = 10_000
 
 
 def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tuple[Packed, Tensor]:
@@ -43,7 +45,14 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
     tuned = is_plain_cpu(x.values, *weights) and torch.backends.mkldnn.enabled
     if layout.total and not lstm and loop_wins and tuned:
         return run_gru(x, weights, state)
-    return _recur_padded(x, weights, state)
+
+    def run(x: Packed, states: Packed) -> list[Packed]:
+        y, final = _recur_padded(x, weights, states.values.movedim(0, 2))
+        return [y, states.with_values(final.movedim(2, 0))]
+
+    groups = length_groups(layout, slack=2.5, overhead=1024)
+    y, final = map_groups(run, groups, x, pack(state.movedim(2, 0)[:, None]))
+    return x.with_values(y), final.movedim(0, 2)
 
 
 def _recur_padded(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
@@ -57,7 +66,12 @@ def _recur_padded(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Pack
         grid = torch.cat([grid, padding[..., None].to(grid.dtype)], dim=2)
         # An LSTM's first gates are input and forget; a GRU's second one keeps the old state.
         gates = [-_SHUT, _SHUT, 0, 0] if lstm else [0, _SHUT, 0]
-        column = weights[0].new_tensor(gates)[:, None].expand(-1, hidden).reshape(-1, 1)
+        column = (
+            integers(gates, layout.device)
+            .to(weights[0].dtype)[:, None]
+            .expand(-1, hidden)
+            .reshape(-1, 1)
+        )
         weights = [w if i % 4 else torch.cat([w, column], dim=1) for i, w in enumerate(weights)]
     options = True, 1, 0.0, torch.is_grad_enabled(), len(weights) == 8, True
     if not lstm:

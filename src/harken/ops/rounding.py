@@ -7,6 +7,8 @@ costs milliseconds per call and gigabytes per run.
 import torch
 from torch import Tensor
 
+from harken.core.storage import tight
+
 
 def round_rows(rows: int, *, down: bool = False) -> int:
     """Round more than 32 rows up, or down, to one of eight sizes per doubling."""
@@ -23,7 +25,7 @@ def with_filler(x: Tensor) -> Tensor:
         return x
     # What lies behind the rows will do, such as the filler of the product that made them.
     storage = x.untyped_storage()
-    whole = getattr(storage, "with_filler", storage)
+    whole = getattr(storage, "whole", storage)
     room = whole.nbytes() // x.itemsize - x.storage_offset()
     if room >= wanted * width and x.is_contiguous() and whole.data_ptr() == storage.data_ptr():
         return x.new_empty(0).set_(whole, x.storage_offset(), (wanted, width), (width, 1))
@@ -36,9 +38,4 @@ def without_filler(y: Tensor, rows: int) -> Tensor:
     A view would carry the filler's results along when it is saved, and those may come from other
     items or earlier calls.
     """
-    if y.shape[0] == rows:
-        return y
-    whole = y.untyped_storage()
-    storage = whole[: rows * y.shape[1] * y.itemsize]
-    storage.with_filler = whole
-    return y.new_empty(0).set_(storage, 0, (rows, y.shape[1]), (y.shape[1], 1))
+    return y if y.shape[0] == rows else tight(y[:rows])

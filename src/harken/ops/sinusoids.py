@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from harken.core.checks import check_instance
+from harken.core.devices import float64_device
 from harken.core.torch_internals import is_exporting
 from harken.ops.dispatch import at_least_float32, is_plain, is_plain_cpu
 
@@ -24,7 +25,9 @@ def sinusoids(
             [0.8415, 0.5403, 0.0100, 0.9999]])
     """
     check_instance("times", times, Tensor, "torch.arange(length)")
-    exact = torch.float32 if times.device.type == "mps" else torch.float64  # MPS has no float64.
+    if (device := times.device) != float64_device(device):
+        return sinusoids(times.cpu(), dim, base=base, dtype=dtype).to(device)
+    exact = torch.float64
     exponents = torch.arange(0, dim, 2, dtype=exact, device=times.device) / -dim
     angles = times.to(exact)[..., None] * base**exponents
     if is_exporting() and dtype != torch.float64:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from harken.core.devices import to_device
 from harken.core.layout import Layout
 
 
@@ -35,15 +36,13 @@ def steps_of(layout: Layout) -> Steps:
         host = Layout.from_sizes(layout.sizes, torch.device("cpu"))
         lengths, items, positions = host.lengths, host.items, host.positions
         ranked = lengths.argsort(descending=True, stable=True)
-        ranks, counts = ranked.argsort(), host.real.sum(0)
+        ranks, counts = ranked.argsort(), positions.bincount()
         firsts = counts.cumsum(0) - counts
         cells = firsts[torch.stack([positions, lengths[items] - 1 - positions])] + ranks[items]
         order = torch.arange(host.total, device="cpu").expand(2, -1)
         rows = torch.empty_like(cells).scatter_(1, cells, order)
         finals = ranks + torch.where(lengths > 0, firsts[lengths - 1] + len(lengths), 0)
-        indices = (
-            t.to(layout.device, non_blocking=True) for t in (ranked, ranks, rows, cells, finals)
-        )
+        indices = (to_device(t, layout.device) for t in (ranked, ranks, rows, cells, finals))
         return Steps(counts.tolist(), *indices)
 
     return layout.cached("steps", build)

@@ -1,26 +1,30 @@
 """A decoder, one step at a time."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harken.core.cache import Cache
 from harken.core.checks import Lengths, check_counts, describe
 from harken.core.context import Context
+from harken.core.devices import integers, to_device
 from harken.core.errors import Unsupported
+from harken.core.groups import take_items
 from harken.core.packed import Packed, as_packed, pack
+from harken.runtime.grouped import in_groups
+from harken.runtime.search_state import SearchState
 
 
 class Decoding:
-    """Step ``beams`` hypotheses for each item of a memory, without gradients.
+    """Step ``beams`` hypotheses for each item, without gradients.
 
-    Keys and values are cached, and the memory is projected once per item. A decoder that needs
-    its whole prefix, such as one with a convolution, is run on the whole prefix instead.
+    Attention, convolutions and recurrent layers remember their past, and the memory is projected
+    once per item. A decoder with a block that reads whole items is run on each whole prefix.
 
     Args:
-        decoder: A decoder in eval mode, or `SequenceToSequence.decode`.
-        memory: The encoder's output.
+        decoder: A decoder or a causal encoder in eval mode, or `SequenceToSequence.decode`.
+        memory: The encoder's output, if the decoder reads one.
         memory_lengths: Its lengths, if it is padded.
         beams: Hypotheses per item.
         cache: With False, always run the whole prefix.
@@ -37,7 +41,7 @@ class Decoding:
     def __init__(
         self,
         decoder: Callable[..., Packed],
-        memory: Tensor | Packed,
+        memory: Tensor | Packed | None = None,
         memory_lengths: Lengths | None = None,
         *,
         beams: int = 1,
@@ -50,15 +54,32 @@ class Decoding:
                 "decoder is in training mode, where dropout and layer drop would spoil each "
                 "step's keys and values. Call .eval() first"
             )
-        self.memory = as_packed(memory, memory_lengths, "memory", "memory_lengths")
         self.beams, self._decoder = beams, decoder
-        self._cache = Cache(len(self.memory), beams, self.memory.values.device) if cache else None
-        self._prefixes: Tensor | None = None
+        self._memory = (
+            None
+            if memory is None
+            else as_packed(memory, memory_lengths, "memory", "memory_lengths")
+        )
+        self._kept = None if self._memory is None else list(range(len(self._memory)))
+        self._steps = in_groups(self._memory, lambda part: _Steps(decoder, part, beams, cache))
+
+    @property
+    def memory(self) -> Any:
+        """That of the present items, as `Packed`; or None."""
+        if (
+            self._memory is None
+            or self._kept is None
+            or self._kept == list(range(len(self._memory)))
+        ):
+            return self._memory
+        return take_items(self._memory, (tuple(self._kept),))[0]
 
     @torch.no_grad()
     def step(self, x: Tensor) -> Tensor:
         """Give each hypothesis its next input, ``[items, beams, ...]``, and return its output."""
-        shape = (len(self.memory), self.beams)
+        # Without a memory, the first step says how many items there are.
+        first = self._kept is None and isinstance(x, Tensor) and x.dim()
+        shape = len(x) if first else len(self._kept or ()), self.beams
         if not isinstance(x, Tensor) or x.shape[:2] != shape:
             raise ValueError(f"x must be [items, beams, ...] = {list(shape)}, got {describe(x)}")
         dim = getattr(self._decoder, "input_dim", None)
@@ -67,50 +88,76 @@ class Decoding:
                 f"x must be [items, beams, dim] = {[*shape, dim]}, got {describe(x)}. "
                 "To step on tokens, give Decoding a model's decode"
             )
-        if self._cache is not None:
-            context = Context(cache=self._cache, recordings=())
-            try:
-                y = self._decoder(self._cache.admit(x), memory=self.memory, context=context)
-                return y.values.unflatten(0, shape)
-            except Unsupported:
-                if self._cache.time:
-                    raise
-                self._cache = None
-        earlier = [] if self._prefixes is None else [self._prefixes]
-        self._prefixes = torch.cat([*earlier, x[:, :, None]], dim=2)
-        memory = self._memory_of([item for item in range(shape[0]) for _ in range(self.beams)])
-        y = self._decoder(pack(self._prefixes.flatten(0, 1)), memory=memory)
-        return y.padded()[:, -1].unflatten(0, shape).clone()
+        self._kept = list(range(len(x))) if first else self._kept
+        return self._steps.step(x)
 
     def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
         """Keep only ``items``, and let their hypotheses continue those in ``parents``.
 
         Args:
-            parents: For each kept item and beam, the beam that it continues.
+            parents: For each kept item and beam, the beam that it continues. It is read on the
+                host, so from there it costs no wait for the device.
             items: Indices into the present items; by default all.
         """
-        shape = (len(self.memory) if items is None else len(items), self.beams)
+        present = self._kept or []
+        shape = (len(present if items is None else items), self.beams)
         if not isinstance(parents, Tensor) or parents.shape != shape:
             raise ValueError(
                 f"parents must be [items, beams] = {list(shape)}, got {describe(parents)}"
             )
-        _check_indices("parents", parents, self.beams)
-        kept = None
+        _check_indices("parents", parents := parents.cpu(), self.beams)
         if items is not None:
-            kept = torch.as_tensor(items, dtype=None if len(items) else torch.long)
-            _check_indices("items", kept, len(self.memory))
-            self.memory, kept = self._memory_of(kept.tolist()), kept.to(parents.device)
-        if self._cache is not None:
-            self._cache.select(parents, kept)
-        elif self._prefixes is not None:
-            rows = torch.arange(shape[0], device=parents.device) if kept is None else kept
-            self._prefixes = self._prefixes[rows[:, None], parents]
+            kept = torch.as_tensor(items, dtype=None if len(items) else torch.long, device="cpu")
+            _check_indices("items", kept, len(present))
+            items = kept.tolist()
+            self._kept = [present[item] for item in items]
+        self._steps.select(parents, items)
 
-    def _memory_of(self, items: Sequence[int]) -> Packed:
-        every = self.memory.unbind()
-        if not len(items):
-            return pack(self.memory.values[:0, None])
-        return pack([every[item] for item in items])
+
+class _Steps:
+    """One length group's hypotheses: on a state or, where that is refused, on whole prefixes."""
+
+    def __init__(
+        self, decoder: Callable[..., Packed], memory: Packed | None, beams: int, cache: bool
+    ) -> None:
+        self._decoder, self._memory = decoder, memory
+        self._state = SearchState(beams) if cache else None
+        self._prefixes: Tensor | None = None
+
+    def step(self, x: Tensor) -> Tensor:
+        if self._state is not None:
+            context = Context(state=self._state, recordings=())
+            try:
+                y = self._decode(self._state.begin(x), self._memory, context=context)
+                return y.values.unflatten(0, x.shape[:2])
+            except Unsupported:
+                if self._state.time:
+                    raise
+                self._state = None
+        earlier = [] if self._prefixes is None else [self._prefixes]
+        self._prefixes = torch.cat([*earlier, x[:, :, None]], dim=2)
+        memory = self._memory_of([item for item in range(len(x)) for _ in range(x.shape[1])])
+        y = self._decode(pack(self._prefixes.flatten(0, 1)), memory)
+        return y.padded()[:, -1].unflatten(0, x.shape[:2]).clone()
+
+    def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
+        self._memory = self._memory if items is None else self._memory_of(items)
+        if self._state is not None:
+            self._state.select(parents, items)
+        elif self._prefixes is not None:
+            device = self._prefixes.device
+            rows = integers(range(len(parents)) if items is None else items, device)
+            self._prefixes = self._prefixes[rows[:, None], to_device(parents, device)]
+
+    def _decode(self, x: Packed, memory: Packed | None, **options: Any) -> Packed:
+        return (
+            self._decoder(x, **options)
+            if memory is None
+            else self._decoder(x, memory=memory, **options)
+        )
+
+    def _memory_of(self, items: Sequence[int]) -> Packed | None:
+        return None if self._memory is None else take_items(self._memory, (tuple(items),))[0]
 
 
 def _check_indices(name: str, indices: Tensor, count: int) -> None:

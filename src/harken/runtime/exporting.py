@@ -13,12 +13,12 @@ from harken.core.errors import Unsupported
 from harken.core.extras import require
 from harken.core.files import staging
 from harken.core.module import ItemModule, ResizingModule, SequenceModule
-from harken.core.packed import pack
+from harken.core.packed import as_packed, pack
 from harken.core.parts import example_input, total_stride
 from harken.layers.frozen import DOES_NOT_EXPORT, FrozenLinear
 from harken.runtime.modes import eval_view
+from harken.runtime.stream_state import ItemState, TracedState
 from harken.runtime.streaming import Stream
-from harken.runtime.traced_step import TracedStep
 
 _TOLERANCE = 1e-4
 # In units of the model's stride, or of a stream's chunk.
@@ -43,7 +43,7 @@ def export(
     root = module.module if isinstance(module, Stream) else module
     item = _check(root, example)
     unit = module.chunk if isinstance(module, Stream) else total_stride(root)
-    traced = TracedStep(module) if isinstance(module, Stream) else eval_view(root)
+    traced = _Step(module) if isinstance(module, Stream) else eval_view(root)
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path.parent} is no folder, so {path.name} cannot go into it")
@@ -61,6 +61,25 @@ def export(
         del session
         for file in sorted(scratch.iterdir(), reverse=True):
             file.replace(path.parent / file.name)
+
+
+class _Step(nn.Module):
+    """Takes padded whole chunks and a state, and returns frames, their lengths and a new state.
+
+    Each tensor of the state is ``[batch, ...]``, and all zeros begin a stream.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__()
+        self.module, self._stream = stream.evaluated(), stream
+
+    def forward(
+        self, x: Tensor, lengths: Tensor, old: ItemState
+    ) -> tuple[Tensor, Tensor, ItemState]:
+        starts = old.get("time", torch.zeros_like(lengths))
+        state = TracedState(self._stream.names, old | {"time": starts + lengths}, {})
+        y = self._stream.run(self.module, as_packed(x, lengths), starts, state)
+        return y.layout.pad(y.values, y.layout.padded_length), y.lengths, state.entries
 
 
 def _check(module: Any, example: Tensor | None) -> Tensor:
@@ -93,7 +112,7 @@ def _trace(module: Any, inputs: tuple[Any, ...]) -> Any:
     dynamic = torch.export.Dim.DYNAMIC
     shapes: list[Any] = [{0: dynamic, 1: dynamic}, {0: dynamic}]
     names, outputs = ["x", "lengths"], ["y", "y_lengths"]
-    if isinstance(module, TracedStep):
+    if isinstance(module, _Step):
         state = {key: value.clone() for key, value in module(*inputs, {})[2].items()}
         inputs, shapes = (*inputs, state), [*shapes, {key: {0: dynamic} for key in state}]
         names += [f"state.{key}" for key in state]

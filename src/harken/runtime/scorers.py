@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken.core.checks import check_counts, check_probabilities, describe
+from harken.core.devices import float64_device, integers
 from harken.core.packed import Packed
 from harken.ops.dispatch import at_least_float32
+from harken.runtime.grouped import in_groups
 from harken.runtime.modes import eval_view
 
 
@@ -67,7 +69,9 @@ class CTCPrefixScorer(Scorer):
         self.weight, self.decoder_weight = weight, 1 - weight
 
     def start(self, memory: Packed, beams: int) -> Scoring:
-        return _CTCPrefixes(memory.map(eval_view(self.head)), beams, self.blank)
+        return in_groups(
+            memory.map(eval_view(self.head)), lambda logits: _CTCPrefixes(logits, beams, self.blank)
+        )
 
 
 class _CTCPrefixes:
@@ -79,6 +83,7 @@ class _CTCPrefixes:
     def __init__(self, logits: Packed, beams: int, blank: int) -> None:
         if blank >= logits.values.shape[1]:
             raise ValueError(f"blank must index the {logits.values.shape[1]} logits, got {blank}")
+        logits = logits.to(float64_device(logits.values.device))
         scores = logits.values.log_softmax(-1, dtype=at_least_float32(logits.values.dtype))
         if scores.isnan().any():
             raise ValueError("the CTC head gave NaN scores. Check the input and the weights")
@@ -92,6 +97,8 @@ class _CTCPrefixes:
         self._started = False
 
     def step(self, tokens: Tensor, candidates: Tensor) -> Tensor:
+        if (device := tokens.device) != self._scores.device:
+            return self.step(tokens.cpu(), candidates.cpu()).float().to(device)
         so_far = self._extend(tokens) if self._started else 0.0
         self._started = True
         _, totals = self._enter(candidates)
@@ -102,9 +109,10 @@ class _CTCPrefixes:
         return (totals - so_far).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
+        parents = parents.to(self._scores.device)
         rows = torch.arange(len(parents), device=parents.device)
         if items is not None:
-            rows = rows.new_tensor(items)
+            rows = integers(items, parents.device)
             self._scores, self._lengths = self._scores[rows], self._lengths[rows]
             self._real = self._real[rows]
         index = rows[:, None], parents

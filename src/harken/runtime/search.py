@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken.core.checks import check_counts, check_instance, describe
+from harken.core.devices import integers
 from harken.ops.dispatch import at_least_float32
 from harken.runtime.decoding import Decoding
 from harken.runtime.scorers import Scorer, Scoring
@@ -77,15 +78,24 @@ class Search:
             scores, best = totals[..., 1:].flatten(1).topk(self.beams)
             tokens = candidates[..., 1:].flatten(1).gather(1, best)
             parents = best // (candidates.shape[2] - 1)
-            rows = zip(
-                *(x.tolist() for x in (totals[..., 0], scores, parents, tokens)), strict=True
-            )
-            going = [i for i, row in enumerate(rows) if self._advance(items[i], length, *row)]
+            # The step's one wait for the device. Floats hold these integers exactly.
+            report = torch.stack(
+                [t.to(totals.dtype) for t in (totals[..., 0], scores, parents, tokens)], 1
+            ).cpu()
+            rows = zip(items, report[:, :2].tolist(), report[:, 2:].long().tolist(), strict=True)
+            going = [
+                i for i, (item, a, b) in enumerate(rows) if self._advance(item, length, *a, *b)
+            ]
             kept = _filling_gaps(going) if len(going) < len(items) else None
             if kept is not None:
-                items = [items[i] for i in kept]
-                scores, tokens, parents = scores[kept], tokens[kept], parents[kept]
-            decoding.select(parents, kept)
+                items, index = [items[i] for i in kept], integers(kept, device)
+                scores, tokens, parents, report = (
+                    scores[index],
+                    tokens[index],
+                    parents[index],
+                    report[kept],
+                )
+            decoding.select(report[:, 2].long(), kept)
             for _, scoring in scorings:
                 scoring.select(parents, kept)
         return [item.ended[: self.n_best] for item in results]

@@ -3,6 +3,7 @@
 import math
 import traceback
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,16 +13,15 @@ from harken.core.checks import check_instance, describe
 from harken.core.context import Context, check_window
 from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
-from harken.core.history import History, State
 from harken.core.layout import Layout
 from harken.core.module import Module, ResizingModule, SequenceModule, own_windows
 from harken.core.packed import Packed, as_packed, pack
 from harken.core.parts import total_stride
 from harken.core.recorder import original
-from harken.core.storage import compact
 from harken.core.window import Window
 from harken.runtime.modes import eval_view
 from harken.runtime.signatures import is_signed, signatures
+from harken.runtime.stream_state import ItemState, StreamState
 
 
 def stream(module: nn.Module, *, window: Window | None = None) -> "Stream":
@@ -53,8 +53,10 @@ class Stream:
         windows = [window] if window else list(_windows(module))
         self.chunk = total_stride(module) * math.lcm(*(w.chunk for w in windows))
         self.latency = self.chunk - 1
-        self._states: list[State | None] | None = None
-        self._layouts: dict[Hashable, Layout] = {}
+        self._states: list[ItemState | None] | None = None
+        self._batch: StreamState | None = None
+        self._latest: tuple[list[ItemState], StreamState | None] = [], None
+        self._constants: dict[Hashable, Any] = {}
         self._signatures = signatures(module, windows)
         self._last: Any = None
         self._no_output: Tensor | None = None
@@ -67,13 +69,13 @@ class Stream:
         return eval_view(self.module) if any(part.training for part in self.names) else self.module
 
     @property
-    def states(self) -> list[State | None] | None:
+    def states(self) -> list[ItemState | None] | None:
         """What `push` has left for the next one, or None before the first. It can be set."""
-        return None if self._states is None else _apart(self._states)
+        return None if self._states is None else _with_entries(self._states, self._batch)
 
     @states.setter
-    def states(self, states: list[State | None] | None) -> None:
-        self._states = states
+    def states(self, states: list[ItemState | None] | None) -> None:
+        self._states, self._batch = states, None
         held = [state["pending"] for state in states or () if state and "pending" in state]
         self._last = held[0].new_empty(len(states or ()), 0, *held[0].shape[1:]) if held else None
 
@@ -92,10 +94,10 @@ class Stream:
     def step(
         self,
         x: Packed,
-        states: Sequence[State | None] | None = None,
+        states: Sequence[ItemState | None] | None = None,
         *,
         final: bool | Sequence[bool] = False,
-    ) -> tuple[Packed, list[State | None]]:
+    ) -> tuple[Packed, list[ItemState | None]]:
         """Advance many streams, each by its own frames, and return their output and new states.
 
         Args:
@@ -106,51 +108,85 @@ class Stream:
         """
         check_instance("x", x, Packed, "harken.pack(pieces)")
         self.module._check_frames("x", x, self.module.input_dim)
-        y, new = self._step(x, states, final)
-        return y, _apart(new)
+        # Streams that come back as they left go on in their buffers.
+        given, batch = self._latest
+        y, new, batch = self._step(x, states, final, batch if _are_same(states, given) else None)
+        new = _with_entries(new, batch)
+        self._latest = ([dict(state or {}) for state in new], batch) if batch else ([], None)
+        return y, new
 
     def _step(
-        self, x: Packed, states: Sequence[State | None] | None, final: bool | Sequence[bool]
-    ) -> tuple[Packed, list[State | None]]:
+        self,
+        x: Packed,
+        states: Sequence[ItemState | None] | None,
+        final: bool | Sequence[bool],
+        batch: StreamState | None,
+    ) -> tuple[Packed, list[ItemState | None], StreamState | None]:
+        """The layers' entries are in ``batch`` while all streams step together, else in states."""
         ends = list(final) if isinstance(final, Iterable) else [final] * len(x)
         old = self._check_states([None] * len(x) if states is None else states, len(x), len(ends))
-        new, ready = [], {}
+        new: list[Any] = []
+        ready = {}
         for item, (state, frames, end) in enumerate(zip(old, x.unbind(), ends, strict=True)):
             frames = torch.cat([state["pending"], frames]) if "pending" in state else frames
             size = len(frames) if end else len(frames) // self.chunk * self.chunk
             new.append(state | {"pending": frames[size:].detach().clone()})
             if size:
                 ready[item] = frames[:size]
+        if ready and len(ready) < len(x):
+            new, batch = _with_entries(new, batch), None
         outputs, sizes = self._no_output, [0] * len(x)
         if ready or outputs is None:
-            history = History(self.names, [old[item] for item in ready] or [{}], self._layouts)
-            with torch.no_grad():
-                y = self.run(
-                    self.evaluated(), pack(list(ready.values()) or [x.values[:0]]), history
-                )
+            stepping = [new[item] for item in ready] or [{}]
+            starts = [int(state.get("time", 0)) for state in stepping]
+            after = (
+                batch.next()
+                if batch and ready
+                else StreamState.of_items(self.names, stepping, self._constants)
+            )
+            y = self.run(
+                self.evaluated(), pack(list(ready.values()) or [x.values[:0]]), starts, after
+            )
             outputs, self._no_output = y.values, y.values.new_empty(0, *y.values.shape[1:])
-            for item, size, state in zip(ready, y.layout.sizes, history.states, strict=False):
-                sizes[item] = size
-                new[item] |= state
+            for (item, frames), start, size in zip(
+                ready.items(), starts, y.layout.sizes, strict=False
+            ):
+                sizes[item], new[item]["time"] = (
+                    size,
+                    torch.tensor(start + len(frames), device="cpu"),
+                )
+            if len(ready) == len(x):
+                batch = after
+            else:
+                for item, entries in zip(ready, after.items(), strict=False):
+                    new[item] |= entries
+        if any(ends):
+            new, batch = new if all(ends) else _with_entries(new, batch), None
         y = Packed(outputs, Layout.from_sizes(sizes, outputs.device))
-        return y, [None if end else state for state, end in zip(new, ends, strict=True)]
+        return y, [None if end else state for state, end in zip(new, ends, strict=True)], batch
 
-    def run(self, module: nn.Module, x: Packed, history: History) -> Packed:
-        """The module's own call, on whole chunks."""
-        context = Context(history=history, recordings=())
-        return module(history.admit(x), window=self.window, context=context)
+    @torch.no_grad()
+    def run(
+        self, module: nn.Module, x: Packed, starts: Tensor | Sequence[int], state: StreamState
+    ) -> Packed:
+        """The module's own call, on whole chunks that begin at ``starts``."""
+        frames = Packed(x.values, x.layout.starting_at(starts, state.constants))
+        return module(frames, window=self.window, context=Context(state=state, recordings=()))
 
     def _advance(self, x: Tensor | Packed, final: bool) -> Any:
         self.module._check_frames("x", x, self.module.input_dim)
         frames = as_packed(x, None)
-        y, states = self._step(frames, self._states, final)
+        y, states, batch = self._step(frames, self._states, final, self._batch)
         if isinstance(x, Tensor) and not y.layout.uniform:
             raise ValueError("these streams have come apart, so push Packed frames")
         none = frames.values.new_empty(len(frames), 0, *frames.values.shape[1:])
-        self._states, self._last = states, none if isinstance(x, Tensor) else pack(none)
+        self._states, self._batch = states, batch
+        self._last = none if isinstance(x, Tensor) else pack(none)
         return y.padded() if isinstance(x, Tensor) else y
 
-    def _check_states(self, states: Sequence[State | None], items: int, ends: int) -> list[State]:
+    def _check_states(
+        self, states: Sequence[ItemState | None], items: int, ends: int
+    ) -> list[ItemState]:
         if not isinstance(states, list | tuple) or {len(states), ends} != {items}:
             raise ValueError(
                 f"states and final must hold one entry for each of the {items} items, got "
@@ -184,18 +220,18 @@ class Stream:
         return None
 
     def _try(self, module: Module, x: Tensor, context: Context) -> None:
-        def run(frames: Tensor, state: State) -> tuple[Tensor, State]:
-            history = History(self.names, [state], {})
-            y = module(history.admit(pack([frames])), context=context.replace(history=history))
-            return y.values.float(), history.states[0]
+        def run(frames: Tensor, start: int, state: StreamState) -> Tensor:
+            step = Packed(frames, pack([frames]).layout.starting_at([start], state.constants))
+            return module(step, context=context.replace(state=state)).values.float()
 
         like = next(filter(Tensor.is_floating_point, self.module.parameters()), torch.empty(0))
         if x.is_floating_point():
             x = torch.arange(x.numel()).square().sin().view_as(x).to(like.dtype)
         x = x.to(like.device)
         try:
-            (whole, _), (_, state) = run(x, {}), run(x[: len(x) // 2], {})
-            second, _ = run(x[len(x) // 2 :], state)
+            whole, half = run(x, 0, StreamState(self.names, {}, {})), len(x) // 2
+            run(x[:half], 0, state := StreamState(self.names, {}, {}))
+            second = run(x[half:], half, state.next())
         except Unsupported as error:
             callers = [f.f_locals.get("self") for f, _ in traceback.walk_tb(error.__traceback__)]
             culprit = [
@@ -218,9 +254,20 @@ class Stream:
         return " at ".join(filter(None, (type(module).__name__, self.names[original(module)])))
 
 
-def _apart(states: Sequence[State | None]) -> list[State | None]:
-    """Copy views, or saving one stream's state would save its neighbours' frames too."""
-    return [state and {name: compact(x) for name, x in state.items()} for state in states]
+def _with_entries(states: Sequence[ItemState | None], batch: StreamState | None) -> list[Any]:
+    """States that are complete without their batch."""
+    entries = (batch and batch.items()) or [{}] * len(states)
+    return [state and state | own for state, own in zip(states, entries, strict=True)]
+
+
+def _are_same(states: Any, given: list[ItemState]) -> bool:
+    """Whether these are the very tensors that were given out, in the same order."""
+    if not isinstance(states, list | tuple) or len(states) != len(given):
+        return False
+    return all(
+        isinstance(a, dict) and a.keys() == b.keys() and all(map(is_, a.values(), b.values()))
+        for a, b in zip(states, given, strict=True)
+    )
 
 
 def _windows(module: nn.Module) -> Iterator[Window]:

@@ -10,9 +10,11 @@ from harken import ops
 from harken.core.checks import check_counts, check_limit, check_probabilities, describe
 from harken.core.context import Context
 from harken.core.errors import Unsupported
+from harken.core.groups import length_groups, map_groups
+from harken.core.layout import Layout
 from harken.core.module import ResizingModule, SequenceModule
 from harken.core.packed import Packed
-from harken.ops.dispatch import at_least_float32, no_autocast
+from harken.ops.dispatch import at_least_float32, no_autocast, rounds_products, table_like
 
 # The Fourier basis has about as many numbers as the square of this.
 _MAX_FFT_SIZE, _MAX_MELS = 8192, 2048
@@ -86,27 +88,38 @@ class LogMel(ResizingModule):
                     f"LogMel(center=True) reads samples after each frame, which {context.window} "
                     "hides. Use the default framing"
                 )
-        hop, length, dtype = self.stride, self.frame_length, x.values.dtype
-
-        def count(samples: Tensor) -> Tensor:
-            return samples // hop if self.center else (samples + hop - 1) // hop
-
         # Whole hops of history keep the frames where they are offline.
-        samples = context.with_history(self, x, length // hop * hop)
-        samples = samples.with_values(samples.values.to(at_least_float32(dtype)))
-        layout = samples.layout
-        grid = layout.pad(samples.values)
+        samples = context.with_history(self, x, self.frame_length // self.stride * self.stride)
+        groups = length_groups(samples.layout, overhead=512 * self.stride)
+        if groups is None:
+            frames, rows = (y := self._frames(samples)[0]).values, y.layout
+        else:
+            (frames,), rows = map_groups(self._frames, groups, samples), self._rows(samples.layout)
+        # TF32 would put errors of up to 0.6 into the logarithms of faint bands.
+        frames = frames.double() if rounds_products(frames.device.type) else frames
+        with no_autocast(frames.device):
+            real, imaginary = (
+                ops.linear(frames, table_like(self._basis, frames)).square().chunk(2, 1)
+            )
+            power = ops.linear(real + imaginary, table_like(self._filters, frames))
+        y = Packed((power + self.floor).log().to(x.values.dtype), rows)
+        return y if context.state is None else context.without_history(y, self._rows(x.layout))
+
+    def _rows(self, samples: Layout) -> Layout:
+        hop, extra = self.stride, 0 if self.center else self.stride - 1
+        return samples.resized(lambda length: (length + extra) // hop)
+
+    def _frames(self, samples: Packed) -> list[Packed]:
+        """The samples under each window."""
+        hop, length, layout = self.stride, self.frame_length, samples.layout
+        grid = layout.pad(samples.values.to(at_least_float32(samples.values.dtype)))
         if self.preemphasis:
             grid = (grid - self.preemphasis * F.pad(grid, (1, 0))[:, :-1]) * layout.real
-        past, rows = length // 2 if self.center else length - hop, layout.resized(count)
-        grid = F.pad(grid, (past, length + 2 * hop))
-        frames = grid.unfold(1, length, hop)
-        frames = rows.unpad(frames) if rows.uniform else frames[rows.items, rows.positions]
-        with no_autocast(frames.device):
-            real, imaginary = ops.linear(frames, self._basis.to(frames)).square().chunk(2, 1)
-            power = ops.linear(real + imaginary, self._filters.to(frames))
-        y = Packed((power + self.floor).log().to(dtype), rows)
-        return y if context.history is None else context.without_history(y, x.layout.resized(count))
+        grid = F.pad(grid, (length // 2 if self.center else length - hop, length + 2 * hop))
+        rows, frames = self._rows(layout), grid.unfold(1, length, hop)
+        return [
+            Packed(rows.unpad(frames) if rows.uniform else frames[rows.items, rows.positions], rows)
+        ]
 
 
 def _fourier_basis(length: int, fft_size: int, periodic: bool) -> Tensor:

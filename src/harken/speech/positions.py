@@ -6,7 +6,7 @@ import torch
 
 from harken.core.packed import Packed
 from harken.layers.positions import Positions
-from harken.ops.dispatch import at_least_float32
+from harken.ops.dispatch import at_least_float32, table_like
 
 
 class StoredRotaryPositions(Positions):
@@ -24,7 +24,7 @@ class StoredRotaryPositions(Positions):
 
     def before_projection(self, x: Packed) -> Packed:
         values = x.values.to(at_least_float32(x.values.dtype))
-        angles = x.layout.times[:, None, None] * self._frequencies.to(values)
+        angles = x.layout.times[:, None, None] * table_like(self._frequencies, values)
         sines, cosines = angles.sin(), angles.cos()
         first, second = values.unflatten(1, (-1, 2, len(self._frequencies))).unbind(2)
         turned = torch.stack(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harken.core.context import Context
+from harken.core.devices import integers
 from harken.core.errors import Unsupported
 from harken.core.module import ResizingModule
 from harken.core.packed import Packed, pack
@@ -134,7 +135,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         decoding, device = _Suppressing(self.decode, memory, beams=beams), memory.values.device
 
         def feed(tokens: Sequence[int]) -> Tensor:
-            return decoding.step(torch.tensor(tokens, device=device)[:, None].expand(-1, beams))
+            return decoding.step(integers(tokens, device)[:, None].expand(-1, beams))
 
         first = feed([self.settings["decoder_start_token_id"]] * len(batch))[:, 0].float()
         # The token for no speech comes just before the one for no timestamps.

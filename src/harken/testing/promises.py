@@ -89,10 +89,7 @@ def dtypes(subject: Subject) -> None:
     items = subject.items((9, 4))
     expected = subject.run(subject.module(), subject.batch(items))
     for dtype, tolerance in ((torch.float64, 1e-4), (torch.float16, 0.03), (torch.bfloat16, 0.2)):
-        cast = [
-            {name: x.to(dtype) if x.is_floating_point() else x for name, x in item.items()}
-            for item in items
-        ]
+        cast = [subject.cast(item, dtype) for item in items]
         outputs = subject.run(subject.module(dtype), subject.batch(cast))
         if outputs[0].dtype != dtype:
             raise AssertionError(f"a {dtype} module gives {outputs[0].dtype}")

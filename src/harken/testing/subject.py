@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from harken.core.cross import CrossModule
+from harken.core.devices import float64_device
 from harken.core.module import Module, SequenceModule
 from harken.core.packed import Packed, pack
 
@@ -38,17 +39,23 @@ class Subject:
             for weight in filter(Tensor.is_floating_point, module.parameters()):
                 noise = torch.randn(weight.shape, generator=generator, device="cpu")
                 weight.add_(noise.to(weight), alpha=0.2 / max(weight.shape[1:].numel(), 4) ** 0.5)
-        return module.to(dtype)
+        return module.to(self._device_for(dtype)).to(dtype)
 
     def items(self, lengths: Sequence[int], dtype: torch.dtype = torch.float32) -> list[Item]:
         made = (self._make_inputs(length) for length in lengths)
         return [
-            {
-                name: x.detach().to(self.device, dtype if x.is_floating_point() else x.dtype)
-                for name, x in ({"x": item} if isinstance(item, Tensor) else item).items()
-            }
-            for item in made
+            self.cast({"x": item} if isinstance(item, Tensor) else item, dtype) for item in made
         ]
+
+    def cast(self, item: Mapping[str, Tensor], dtype: torch.dtype) -> Item:
+        device = self._device_for(dtype)
+        return {
+            k: x.detach().to(device).to(dtype if x.is_floating_point() else x.dtype)
+            for k, x in item.items()
+        }
+
+    def _device_for(self, dtype: torch.dtype) -> torch.device:
+        return float64_device(self.device) if dtype == torch.float64 else self.device
 
     def batch(self, items: Sequence[Item], fill: float = 0.0, extra: int = 0) -> dict[str, Any]:
         """The keywords of a padded call, with ``extra`` frames beyond the longest item."""
@@ -131,7 +138,7 @@ def expect(
         if a.shape != b.shape:
             raise AssertionError(f"{what} have shapes {list(a.shape)} and {list(b.shape)}")
         if a.numel():
-            a, b = a.detach().double(), b.detach().double()
+            a, b = a.detach().cpu().double(), b.detach().cpu().double()
             difference = float((a - b).abs().max())
             if not difference <= tolerance * max(float(b.abs().max()), 1):
                 raise AssertionError(f"{what} differ by {difference:.2g}")

@@ -98,15 +98,16 @@ def plan_tiles(
     key_sizes: Sequence[int],
     window: Window,
     align_end: bool,
-    *,
     whole_items: bool = False,
+    pitch: int | None = None,
 ) -> list[Tile]:
     """Cover every query that sees a key, once. ``whole_items`` cuts no item into blocks."""
     rows = math.inf if whole_items else 128 if window.is_full else 64
     tiles: list[Tile] = []
     short = []
     edges: dict[tuple[int, ...], Tensor] = {}
-    firsts = accumulate(key_sizes, initial=0), accumulate(query_sizes, initial=0)
+    key_rows = key_sizes if pitch is None else [pitch] * len(key_sizes)
+    firsts = accumulate(key_rows, initial=0), accumulate(query_sizes, initial=0)
     for num_keys, num_queries, *first in zip(key_sizes, query_sizes, *firsts, strict=False):
         shift = num_keys - num_queries if align_end else 0
         item = _trim(_Item(shift, num_keys, num_queries, *first), window)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from harken.core.torch_internals import is_exporting
 from harken.core.window import FULL, Window
 
 
@@ -37,6 +38,8 @@ class Task(NamedTuple):
         observe: Is given the weights before dropout, ``[batch, heads, queries, keys]``.
         extra: More keys and values, ``[count, heads, width]``, which every query sees. Their
             weights come last.
+        distances: Each key's time less the queries', in a mask's shapes, where all of an item's
+            queries share one time. The relative term then reads these, and there is no window.
     """
 
     scale: float
@@ -48,6 +51,17 @@ class Task(NamedTuple):
     bias: Tensor | None = None
     observe: Callable[[Tensor], None] | None = None
     extra: tuple[Tensor, Tensor] | None = None
+    distances: Tensor | None = None
+
+    @property
+    def needs_grid(self) -> bool:
+        """Whether it has a part that is given or wanted for each pair, or is being exported."""
+        pairwise = self.mask, self.bias, self.observe, self.extra, self.distances
+        return any(part is not None for part in pairwise) or is_exporting()
+
+    @property
+    def extra_keys(self) -> int:
+        return 0 if self.extra is None else len(self.extra[0])
 
     @property
     def is_plain(self) -> bool:
