@@ -16,36 +16,37 @@ TARGETS = {"mixed": 5, "near-equal": 2, "one": 2}
 Pair = tuple[nn.Module, nn.Module, Callable[[Batch], Tensor]]
 
 
-def _speechbrain_conformer(positions: str, dim: int, heads: int) -> Pair:
+def _speechbrain_conformer(positions: str, dim: int, heads: int, layers: int) -> Pair:
     from speechbrain.lobes.models.transformer.Conformer import ConformerEncoder
     from speechbrain.nnet.attention import RelPosEncXL
 
     kind = {"relative": "RelPosMHAXL", "rotary": "RoPEMHA"}[positions]
-    peer = ConformerEncoder(LAYERS, dim, 4 * dim, heads, dropout=DROPOUT, attention_type=kind)
+    peer = ConformerEncoder(layers, dim, 4 * dim, heads, dropout=DROPOUT, attention_type=kind)
     table = RelPosEncXL(dim) if positions == "relative" else lambda x: None
     ours = harken.ConformerEncoder(
-        dim=dim, num_layers=LAYERS, num_heads=heads, dropout=DROPOUT, positions=positions
+        dim=dim, num_layers=layers, num_heads=heads, dropout=DROPOUT, positions=positions
     )
+    peer.table = table  # Moves to a device with it.
     return ours, peer, lambda b: peer(b.x, src_key_padding_mask=b.padding, pos_embs=table(b.x))[0]
 
 
-def _speechbrain_branchformer(dim: int, heads: int) -> Pair:
+def _speechbrain_branchformer(dim: int, heads: int, layers: int) -> Pair:
     from speechbrain.lobes.models.transformer.Branchformer import BranchformerEncoder
     from speechbrain.nnet.attention import RelPosEncXL
 
-    peer = BranchformerEncoder(LAYERS, dim, heads, dropout=DROPOUT, csgu_linear_units=6 * dim)
+    peer = BranchformerEncoder(layers, dim, heads, dropout=DROPOUT, csgu_linear_units=6 * dim)
     table = RelPosEncXL(dim)
-    ours = harken.BranchformerEncoder(dim=dim, num_layers=LAYERS, num_heads=heads, dropout=DROPOUT)
+    ours = harken.BranchformerEncoder(dim=dim, num_layers=layers, num_heads=heads, dropout=DROPOUT)
     return ours, peer, lambda b: peer(b.x, src_key_padding_mask=b.padding, pos_embs=table(b.x))[0]
 
 
-def _torchaudio_conformer(dim: int, heads: int) -> Pair:
+def _torchaudio_conformer(dim: int, heads: int, layers: int) -> Pair:
     from torchaudio.models import Conformer
 
-    peer = Conformer(dim, heads, 4 * dim, LAYERS, 31, DROPOUT)
+    peer = Conformer(dim, heads, 4 * dim, layers, 31, DROPOUT)
     ours = harken.ConformerEncoder(
         dim=dim,
-        num_layers=LAYERS,
+        num_layers=layers,
         num_heads=heads,
         dropout=DROPOUT,
         positions=None,
@@ -54,16 +55,16 @@ def _torchaudio_conformer(dim: int, heads: int) -> Pair:
     return ours, peer, lambda b: peer(b.x, b.lengths)[0]
 
 
-def _torch_transformer(norm_first: bool, dim: int, heads: int) -> Pair:
+def _torch_transformer(norm_first: bool, dim: int, heads: int, layers: int) -> Pair:
     # With post-norm, torch.nn's fast path drops the padding too, outside attention.
     layer = nn.TransformerEncoderLayer(
         dim, heads, 4 * dim, DROPOUT, batch_first=True, norm_first=norm_first
     )
     norm = nn.LayerNorm(dim) if norm_first else None
-    peer = nn.TransformerEncoder(layer, LAYERS, norm, enable_nested_tensor=not norm_first)
+    peer = nn.TransformerEncoder(layer, layers, norm, enable_nested_tensor=not norm_first)
     ours = harken.TransformerEncoder(
         dim=dim,
-        num_layers=LAYERS,
+        num_layers=layers,
         num_heads=heads,
         dropout=DROPOUT,
         positions=None,
@@ -99,8 +100,8 @@ def encoder_flops(encoder: nn.Module, mode: str, batch: Batch) -> float:
     return total * (3 if mode == "train" else 1)
 
 
-def _contest(make: Callable[[int, int], Pair], dim: int, shape: str, mode: str) -> Contest:
-    ours, peer, call_peer = make(dim, 8 if dim >= 512 else 4)
+def _contest(make: Callable[[int, int, int], Pair], dim: int, shape: str, mode: str) -> Contest:
+    ours, peer, call_peer = make(dim, 8 if dim >= 512 else 4, LAYERS)
     return Contest(
         draw=draw(shape, dim),
         ours=runner(ours, lambda b: ours(b.x, b.lengths), mode),

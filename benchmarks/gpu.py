@@ -6,106 +6,95 @@ With --device cpu it runs at tiny sizes, with the kernel in Triton's interpreter
 import argparse
 import contextlib
 import copy
+import math
 import os
 import random
 import subprocess
 import sys
+import time
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
+from itertools import accumulate, groupby, product
+from statistics import mean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import harken
-from benchmarks.harness import Contest, measure
+from benchmarks.batches import Batch
+from benchmarks.encoders import ENCODERS
 
 # The other tests are of CPU routes, files or processes.
-SUITE = (
-    "tests/kernel/test_kernel.py tests/test_promises.py tests/blocks tests/layers tests/models "
-    "tests/runtime/test_streaming.py"
-)
+SUITE = "tests/kernel/test_kernel.py tests/test_devices.py"
 TEST_SECONDS = 300
+BATCHES = 6
+
+# Frames of 40 ms. Most of LibriSpeech's training utterances last 12 to 16 s.
+LENGTHS: dict[str, Callable[[random.Random], int]] = {
+    "LibriSpeech": lambda rng: rng.randint(*((300, 420) if rng.random() < 0.72 else (35, 300))),
+    "median 3 s": lambda rng: min(round(rng.lognormvariate(math.log(75), 0.9)) + 1, 750),
+}
 
 
-def peers(dim: int, layers: int, heads: int) -> dict[str, tuple[nn.Module, nn.Module, Any]]:
-    """harken's encoder, the peer's, and how to call the latter on frames and their padding."""
-    sizes = {"dim": dim, "num_layers": layers, "num_heads": heads}
-    layer = nn.TransformerEncoderLayer(dim, heads, 4 * dim, batch_first=True, norm_first=True)
-    plain = nn.TransformerEncoder(layer, layers, nn.LayerNorm(dim), enable_nested_tensor=False)
-    found = {
-        "Transformer, torch.nn": (
-            harken.TransformerEncoder(**sizes, positions=None),
-            plain,
-            lambda x, padding: plain(x, src_key_padding_mask=padding),
-        )
-    }
-    if find_spec("transformers") is None:
-        print("transformers is not installed, so the Conformer has no peer")
-        return found
-    from transformers import ParakeetEncoder, ParakeetEncoderConfig
+def epoch(lengths: str, frames: int, seed: int) -> tuple[list[list[int]], list[list[int]]]:
+    """The same items in batches of about ``frames`` real frames: as drawn, and sorted by length."""
+    rng, items = random.Random(seed), []
+    while sum(items) < BATCHES * frames:
+        items.append(LENGTHS[lengths](rng))
 
-    parakeet = ParakeetEncoder(
-        ParakeetEncoderConfig(
-            hidden_size=dim,
-            num_hidden_layers=layers,
-            num_attention_heads=heads,
-            intermediate_size=4 * dim,
-            conv_kernel_size=31,
-            layerdrop=0.0,
-        )
-    )
-    # Both then take frames that are already subsampled.
-    del parakeet.subsampling
-    parakeet.subsampling = lambda x, mask: x
-    parakeet._get_output_attention_mask = lambda mask, target_length: mask
-    convolution = partial(harken.ConformerConvolution, norm="batch")
-    return found | {
-        "Conformer, transformers": (
-            harken.ConformerEncoder(**sizes, convolution=convolution),
-            parakeet,
-            lambda x, padding: parakeet(x, ~padding).last_hidden_state,
-        )
-    }
+    def batches(items: list[int]) -> list[list[int]]:
+        pairs = zip(accumulate(items), items, strict=True)
+        place = groupby(pairs, lambda pair: min(pair[0] // frames, BATCHES - 1))
+        return [[n for _, n in batch] for _, batch in place]
+
+    return batches(items), batches(sorted(items))
 
 
 def compare(device: torch.device, half: torch.dtype, routes: list[str]) -> None:
-    dim, layers, heads, items, longest = (
-        (512, 12, 8, 64, 900) if device.type == "cuda" else (32, 1, 2, 2, 20)
-    )
+    on_gpu = device.type == "cuda"
+    dim, layers, heads, frames = (512, 12, 8, 16000) if on_gpu else (32, 1, 2, 300)
 
-    def draw(rng: random.Random) -> tuple[Tensor, Tensor, Tensor]:
-        lengths = torch.tensor([rng.randint(longest // 10, longest) for _ in range(items)])
-        padding = (torch.arange(int(lengths.max())) >= lengths[:, None]).to(device)
-        return torch.randn(*padding.shape, dim, device=device), lengths, padding
-
-    def step(module: nn.Module, call: Callable[..., Tensor], route: str, batch: Any) -> None:
-        with harken.attention_route(route), torch.autocast(device.type, half):
-            loss = call(*batch).float().square().mean()
-        loss.backward()
-        module.zero_grad()
-        if device.type == "cuda":
+    def train(module: nn.Module, call: Callable[[Batch], Tensor], sizes: list[list[int]]) -> Any:
+        """Milliseconds for each batch, and the most gigabytes."""
+        batches = []
+        for lengths in map(torch.tensor, sizes):
+            padding = (torch.arange(int(lengths.max())) >= lengths[:, None]).to(device)
+            x = torch.randn(*padding.shape, dim, device=device)
+            batches.append(Batch(x, lengths, padding, None))
+        if on_gpu:
             torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+        start, before = time.perf_counter(), torch.cuda.memory_allocated()
+        for batch in batches:
+            with torch.autocast(device.type, half):
+                loss = call(batch).float().square().mean()
+            loss.backward()
+            module.zero_grad()
+        loss.item()
+        peak = torch.cuda.max_memory_allocated() - before
+        return (time.perf_counter() - start) * 1e3 / len(batches), peak / 1e9
 
-    def peak(run: Callable[[Any], None]) -> str:
-        if device.type != "cuda":
-            return ""
-        torch.cuda.reset_peak_memory_stats()
-        run(draw(random.Random(0)))
-        return f"{torch.cuda.max_memory_allocated() / 1e9:.1f}"
-
-    print("\n| Training | Route | harken, ms | Peer, ms | Speed-up | harken, GB | Peer, GB |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
-    for name, (ours, peer, call) in peers(dim, layers, heads).items():
-        theirs = partial(
-            step, peer.to(device), lambda x, n, padding, call=call: call(x, padding), "auto"
-        )
-        for route in routes:
-            run = partial(step, ours.to(device), lambda x, n, _, ours=ours: ours(x, n), route)
-            r = measure(Contest(draw, run, theirs), seconds=4 * (device.type == "cuda"), seed=0)
-            times = f"{r.ours * 1e3:.1f} | {r.peer * 1e3:.1f} | {r.speedup:.2f}"
-            print(f"| {name} | {route} | {times} | {peak(run)} | {peak(theirs)} |", flush=True)
+    print("\n| Encoder | Lengths | Run | As drawn, ms | GB | Sorted, ms | GB |")
+    print("| --- | --- | --- | ---: | ---: | ---: | ---: |")
+    for name, lengths in product(
+        ("conformer-relative", "conformer-rotary", "transformer-pre"), LENGTHS
+    ):
+        peer_name, make = ENCODERS[name]
+        ours, peer, call_peer = make(dim, heads, layers)
+        ours, peer = ours.to(device), peer.to(device)
+        runs = {peer_name: (peer, call_peer, "auto")}
+        runs |= {r: (ours, lambda b, ours=ours: ours(b.x, b.lengths), r) for r in routes}
+        results = defaultdict(list)
+        # Each round has new lengths, and the first one warms up.
+        for seed, (label, (module, call, route)) in product(range(3), runs.items()):
+            with harken.attention_route(route):
+                drawn, ordered = (train(module, call, e) for e in epoch(lengths, frames, seed))
+            results[label].append(drawn + ordered)
+        for label, rounds in results.items():
+            figures = " | ".join(f"{mean(x):.1f}" for x in zip(*rounds[1:], strict=True))
+            print(f"| {name} | {lengths} | {label} | {figures} |", flush=True)
 
 
 def loss_curves(device: torch.device, half: torch.dtype, route: str) -> None:
@@ -150,7 +139,7 @@ def main() -> None:
     if not on_gpu:
         os.environ["TRITON_INTERPRET"] = "1"
     half = torch.bfloat16 if on_gpu else torch.float16
-    compare(device, half, ["grid", "packed", "kernel"])
+    compare(device, half, ["auto", "grid", "kernel"] if on_gpu else ["auto"])
     loss_curves(device, half, "kernel")
     sys.exit("The tests failed, or ran out of time" if status else 0)
 

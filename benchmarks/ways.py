@@ -10,7 +10,7 @@ from torch import Tensor
 
 import harken
 from benchmarks.batches import Batch, draw, runner
-from benchmarks.encoders import ENCODERS, encoder_flops
+from benchmarks.encoders import ENCODERS, LAYERS, encoder_flops
 from benchmarks.harness import Contest, Row
 
 DIM = 192
@@ -30,7 +30,7 @@ def _exported(encoder: torch.nn.Module) -> Callable[[Batch], Tensor]:
 
 
 def _contest(way: str, shape: str, mode: str) -> Contest:
-    ours, peer, theirs = ENCODERS["conformer-relative"][1](DIM, 4)
+    ours, peer, theirs = ENCODERS["conformer-relative"][1](DIM, 4, LAYERS)
     flops = partial(encoder_flops, ours, mode)
     ours = {"frozen": harken.freeze, "int8": harken.quantize}.get(way, lambda model: model)(ours)
 
