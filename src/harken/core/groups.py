@@ -62,15 +62,15 @@ def _best_cut(items: Sequence[int], sides: list[list[int]]) -> tuple[int, list[i
 
 
 def take_items(x: Packed, members: Members) -> list[Packed]:
-    """A batch of its own for each group."""
+    """A batch of its own for each group. That of a single item is a view."""
     sizes, items = x.layout.sizes, x.values.split_with_sizes(x.layout.sizes)
-    return [
-        Packed(
-            torch.cat([items[item] for item in group]) if group else x.values[:0],
-            Layout.from_sizes([sizes[item] for item in group], x.values.device),
-        )
-        for group in members
-    ]
+
+    def take(group: Sequence[int]) -> Packed:
+        parts = [items[item] for item in group] or [x.values[:0]]
+        layout = Layout.from_sizes([sizes[item] for item in group], x.values.device)
+        return Packed(parts[0] if len(parts) == 1 else torch.cat(parts), layout)
+
+    return [take(group) for group in members]
 
 
 def map_groups(

@@ -54,7 +54,7 @@ class HyperMixing(SequenceModule):
             layout = inputs[0].layout
             return [Packed(layout.unpad(mix(*(layout.pad(t.values) for t in inputs))), layout)]
 
-        groups = length_groups(x.layout, slack=1.1, overhead=48 if x.values.is_cpu else 4096)
+        groups = length_groups(x.layout, slack=1.02, overhead=16 if x.values.is_cpu else 4096)
         (y,) = map_groups(mix_group, groups, x.map(self._heads), first, second)
         return x.with_values(self.norm(y.flatten(1)))
 

@@ -11,6 +11,9 @@ from harken.core.torch_internals import is_exporting, scan_in_graph
 
 State = tuple[Tensor, ...]
 
+# Each small output that is kept can split a freed block, so that the heap grows at every step.
+_JOINED_STEPS = 32
+
 
 def scan(
     step: Callable[[Tensor, State, State], tuple[State, State]],
@@ -40,6 +43,10 @@ def scan(
             state, constants = (tuple(t[:alive] for t in ts) for ts in (state, constants))
         output, state = step(frame[:alive], state, constants)
         outputs.append(output)
+        if time % _JOINED_STEPS == _JOINED_STEPS - 1:
+            outputs[-_JOINED_STEPS:] = [
+                tuple(map(torch.cat, zip(*outputs[-_JOINED_STEPS:], strict=True)))
+            ]
         firsts.append(firsts[-1] + alive)
     rows = integers(firsts, layout.device)[layout.positions] + ranked.argsort()[layout.items]
     return [
