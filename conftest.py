@@ -30,7 +30,7 @@ def device(request):
     return torch.device(request.config.getoption("device"))
 
 
-@pytest.fixture(params=["tiles", "grid"])
+@pytest.fixture(params=["fused", "grid"])
 def route(request, monkeypatch):
     """Send attention of any size down one route, and fail a test that never reaches it."""
     back_end, calls = getattr(harken.ops.attention, request.param), []

@@ -140,7 +140,7 @@ def test_overlapping_recordings_leave_compilation_on():
 
 
 def test_overlapping_routes_hold_in_their_threads_and_then_end():
-    layer, x = harken.MultiHeadAttention(dim=8, num_heads=2), torch.randn(2, 200, 8)
+    layer, x = harken.MultiHeadAttention(dim=8, num_heads=2, dropout=0.1), torch.randn(2, 200, 8)
 
     def on_the_grid():
         try:

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import harken
 from harken import Window, ops
 from harken.ops.attention import kernel
-from harken.ops.dropout import draw_seeds, dropout_factors
+from harken.ops.dropout_masks import draw_seeds, dropout_rule
 from tests import reference, strategies
 
 pytestmark = pytest.mark.kernel
@@ -44,7 +44,8 @@ def expected(q, k, v, task, seeds):
         weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-150)
         if task.dropout:
             pair = seeds[0][rows].T[:, :, None], seeds[1][columns].T[:, None]
-            weights = weights * dropout_factors(*pair, task.dropout)
+            threshold, factor = dropout_rule(task.dropout)
+            weights = weights * (pair[0] * pair[1] >= threshold) * factor
         outputs.append(torch.einsum("hij,jhd->ihd", weights, values.double()))
     return torch.cat(outputs)
 

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -20,6 +22,14 @@ def frames(*sizes, dim=8):
     return [torch.randn(n, dim, dtype=torch.float64) for n in sizes]
 
 
+def assert_float32_gives(expected, layer, *batches, **options):
+    """The kernels take no float64."""
+    x, *memory = (harken.pack(items).to(torch.float32) for items in batches)
+    options |= dict(zip(("memory", "memory_values"), memory, strict=False))
+    y = copy.deepcopy(layer).float()(x, **options)
+    assert_close(y.to(torch.float64).unbind(), expected, atol=2e-5, rtol=2e-5)
+
+
 @each_scheme
 @pytest.mark.parametrize("window", [None, Window.causal(), Window(2, 1), Window.chunked(3, 1)])
 def test_self_attention_equals_the_papers(positions, route, window):
@@ -27,6 +37,7 @@ def test_self_attention_equals_the_papers(positions, route, window):
     y = layer(harken.pack(items), window=window)
     expected = [reference.attention(layer, positions, x, window=window)[0] for x in items]
     assert_close(y.unbind(), expected)
+    assert_float32_gives(expected, layer, items, window=window)
 
 
 @each_scheme
@@ -34,7 +45,9 @@ def test_cross_attention_equals_the_papers(positions, route):
     layer, items, memories = attention(positions), frames(7, 6, 2, 0), frames(12, 3, 0, 4)
     y = layer(harken.pack(items), memory=harken.pack(memories))
     pairs = zip(items, memories, strict=True)
-    assert_close(y.unbind(), [reference.attention(layer, positions, *pair)[0] for pair in pairs])
+    expected = [reference.attention(layer, positions, *pair)[0] for pair in pairs]
+    assert_close(y.unbind(), expected)
+    assert_float32_gives(expected, layer, items, memories)
 
 
 @each_scheme
@@ -66,7 +79,7 @@ def test_the_padding_of_a_bias_is_never_read():
 
 @each_scheme
 @pytest.mark.parametrize("cross", [False, True])
-def test_gradcheck(positions, route, cross):
+def test_gradcheck(positions, cross):
     layer = attention(positions, dropout=0.2).train()
     names, weights = zip(*layer.named_parameters(), strict=True)
     x, memory = (torch.randn(2, n, 8, dtype=torch.float64, requires_grad=True) for n in (4, 5))
@@ -85,10 +98,9 @@ def test_gradcheck(positions, route, cross):
 @each_scheme
 def test_causal_attention_on_cached_keys_equals_the_uncached(positions, route):
     layer, items = attention(positions, window=Window.causal()), frames(9, 5)
-    memory = harken.pack(items)
-    cached = layer(harken.pack([items[0][-2:], items[1][-3:]]), memory=memory).unbind()
-    whole = layer(memory).unbind()
-    assert_close(cached, [whole[0][-2:], whole[1][-3:]])
+    whole = layer(harken.pack(items)).unbind()
+    last = [items[0][-2:], items[1][-3:]]
+    assert_float32_gives([whole[0][-2:], whole[1][-3:]], layer, last, items)
 
 
 def test_a_blocks_window_and_mask_do_not_reach_its_memory():

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 import harken
 from harken import Window
 from tests import reference
-from tests.layers.test_attention import attention, frames
+from tests.layers.test_attention import assert_float32_gives, attention, frames
 
 
 def plain(layer, x, keys, values, visible=None, scale=0.5):
@@ -51,7 +51,9 @@ def test_keys_and_values_have_their_own_inputs_and_widths(route, packed):
         memory = {"memory": k.padded(7), "memory_values": v.padded(7), "memory_lengths": [6, 2]}
     y = layer(harken.pack(items), **memory)
     triples = zip(items, keys, values, strict=True)
-    assert_close(y.unbind(), [plain(layer, *triple, scale=0.3)[0] for triple in triples])
+    expected = [plain(layer, *triple, scale=0.3)[0] for triple in triples]
+    assert_close(y.unbind(), expected)
+    assert_float32_gives(expected, layer, items, keys, values)
 
 
 def test_only_the_named_projections_have_biases():
@@ -70,6 +72,7 @@ def test_a_users_table_is_read_at_the_querys_time_less_the_keys(route, signed, m
     monkeypatch.setattr(reference, "sinusoid", lambda d, _: rows[10 + (d if signed else abs(d))])
     expected = torch.cat([reference.attention(layer, "relative", x)[0] for x in items])
     assert_close(y, expected)
+    assert_float32_gives(expected.split([6, 3]), layer, items)
     assert_close(*(torch.autograd.grad(t.square().sum(), rows) for t in (y, expected)))
 
 

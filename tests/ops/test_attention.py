@@ -1,70 +1,16 @@
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import harken
 from harken import Window, ops
 from harken.core.groups import Grids
 from harken.ops.attention import grid
-from harken.ops.attention.plan import plan_tiles
-from tests import strategies
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _tiles_at_every_size():
-    with harken.attention_route("tiles"):
-        yield
 
 
 def heads(sizes, width=4):
     items = [torch.randn(n, 2, width, dtype=torch.float64) for n in sizes]
     return harken.pack(items).map(torch.Tensor.requires_grad_)
-
-
-@given(
-    sizes=st.lists(st.tuples(strategies.lengths, strategies.lengths), min_size=1, max_size=6),
-    window=strategies.windows,
-    cross=st.booleans(),
-    align_end=st.booleans(),
-    relative=st.booleans(),
-    value_width=st.sampled_from([4, 6]),
-)
-@example([(600, 600), (3, 3)], Window(), False, True, True, 4)
-@example([(9, 2), (8, 3), (90, 60)], Window.chunked(4, 1), True, True, True, 4)
-@example([(9, 2), (8, 3), (90, 60)], Window.chunked(4, 1), True, False, True, 4)
-def test_tiles_equal_the_grid(sizes, window, cross, align_end, relative, value_width):
-    q = heads([n for n, _ in sizes])
-    k = heads([n for _, n in sizes] if cross else q.layout.sizes)
-    v = heads(k.layout.sizes, value_width)
-    sources, term = [q.values, k.values, v.values], None
-    if relative:
-        reach = max(q.layout.longest, k.layout.longest)
-        term = ops.Relative(heads(q.layout.sizes).values, heads([2 * reach + 1]).values, reach)
-        sources += term[:2]
-    task = ops.Task(0.4, window, align_end, term)
-
-    def results():
-        y = ops.attend(q, k, v, task).values
-        with torch.no_grad():
-            inferred = ops.attend(q, k, v, task).values
-        return y, inferred, *torch.autograd.grad(y.sin().sum(), sources, materialize_grads=True)
-
-    with harken.attention_route("grid"):
-        expected = results()
-    assert_close(results(), expected)
-
-
-@pytest.mark.parametrize("sizes", [[5, 0, 3], [520]], ids=["kept", "recomputed"])
-def test_both_passes_drop_the_same_weights(sizes):
-    q, k, v = heads(sizes), heads(sizes), heads(sizes)
-
-    def attend(*values):
-        torch.manual_seed(1)
-        return ops.attend(*map(q.with_values, values), ops.Task(0.5, dropout=0.3)).values
-
-    assert torch.autograd.gradcheck(attend, (q.values, k.values, v.values), fast_mode=True)
 
 
 def test_dropout_drops_its_share_of_weights_and_keeps_their_mean(route):
@@ -96,25 +42,21 @@ def test_a_query_that_sees_nothing_gives_zeros(observe):
         assert torch.autograd.grad(y.sum(), q.values)[0].isfinite().all()
 
 
-def test_second_derivatives_name_the_route_that_has_them():
+def test_second_derivatives_with_dropout_name_the_route_that_has_them():
     q = heads([3, 2])
 
-    def attend(values):
-        x = q.with_values(values)
-        return ops.attend(x, x, x, ops.Task(0.5, Window.causal())).values
+    def product(values, dropout):
+        def loss(values):
+            x = q.with_values(values)
+            return ops.attend(x, x, x, ops.Task(0.5, dropout=dropout)).values.sin().sum()
 
+        return torch.autograd.functional.hvp(loss, values, values)[1]
+
+    assert_close(product(q.values.float(), 0.0), product(q.values, 0.0).float(), atol=1e-4, rtol=0)
     with pytest.raises(RuntimeError, match=r'attention_route\("grid"\)'):
-        torch.autograd.gradgradcheck(attend, q.values)
+        product(q.values.float(), 0.1)
     with harken.attention_route("grid"):
-        assert torch.autograd.gradgradcheck(attend, q.values)
-
-
-def test_work_under_a_local_window_is_linear_in_length():
-    def pairs(length):
-        tiles = plan_tiles([length], [length], Window(left=64, right=8), True)
-        return sum(tile.queries.size * tile.keys.size for tile in tiles)
-
-    assert pairs(40_000) < 10.1 * pairs(4_000)
+        assert product(q.values.float(), 0.1).isfinite().all()
 
 
 def test_training_keeps_no_quadratic_tensor():
@@ -126,15 +68,6 @@ def test_training_keeps_no_quadratic_tensor():
         return sum(sizes)
 
     assert kept(2400) <= 4 * kept(600)
-
-
-def test_long_items_on_packed_products_equal_the_grid(monkeypatch):
-    monkeypatch.setattr(ops.attention.tiles, "has_fast_products", lambda x: True)
-    q, k, v = (heads(sizes, 8).to(torch.float32) for sizes in ([1030, 5], [1100, 3], [1100, 3]))
-    with torch.no_grad():
-        actual = ops.attend(q, k, v, ops.Task(0.4)).values
-        with harken.attention_route("grid"):
-            assert_close(actual, ops.attend(q, k, v, ops.Task(0.4)).values)
 
 
 @pytest.mark.parametrize("cross", [False, True])

@@ -65,10 +65,7 @@ def test_onednn_leaves_alone_what_it_cannot_do(onednn_rows, monkeypatch):
 
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("bias", [None, torch.arange(2048.0)[::2]])
-def test_few_rows_split_among_threads(monkeypatch, rows, bias):
-    monkeypatch.setattr(routes, "_is_amd", lambda: True)
-    monkeypatch.setattr(routes, "_onednn_wins", lambda: False)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+def test_few_rows_take_the_kernel(monkeypatch, rows, bias):
     x, weight = torch.randn(rows, 256), torch.randn(1024, 256)
     expected = F.linear(x, weight, bias)
     monkeypatch.delattr(F, "linear")

@@ -13,6 +13,10 @@ def padded(x, layer, state):
     return recurrent._recur_padded(x, list(layer.parameters()), state)
 
 
+def packed(x, layer, state):
+    return recurrent._recur_packed(x, list(layer.parameters()), state)
+
+
 def alone(layer, x, state):
     if not len(x):
         return x.new_zeros(0, state.shape[1] * state.shape[2]), state
@@ -25,7 +29,7 @@ def alone(layer, x, state):
 @pytest.mark.parametrize("lengths", [[3, 9, 0, 5], [8, 8], [37], [1]], ids=str)
 @pytest.mark.parametrize(
     ("route", "resumed"),
-    [(ops.recur, False), (ops.recur, True), (padded, False), (recurrent._recur_packed, True)],
+    [(ops.recur, False), (ops.recur, True), (padded, False), (packed, True)],
 )
 def test_each_route_treats_each_item_as_if_alone(route, resumed, lengths, bidirectional, kind):
     layer = kind(3, 4, batch_first=True, bidirectional=bidirectional)
@@ -52,10 +56,14 @@ def test_a_batch_without_frames_keeps_its_state(kind, batch):
     assert_close(final, state)
 
 
-def test_a_grus_second_derivative_is_refused_and_then_right():
-    encoder = harken.RecurrentEncoder(hidden_dim=3, cell="gru").double()
-    x = torch.randn(2, 4, 3, dtype=torch.float64, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"mkldnn\.flags"):
-        torch.autograd.functional.hvp(lambda x: encoder(x, [4, 2]).sum(), x, x)
-    with torch.backends.mkldnn.flags(enabled=False):
-        assert torch.autograd.gradgradcheck(lambda x: encoder(x, [4, 2]), x)
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_second_derivatives_equal_those_in_float64(cell):
+    encoder = harken.RecurrentEncoder(hidden_dim=3, cell=cell, bidirectional=True)
+    x = torch.randn(2, 4, 3)
+
+    def product(x):
+        return torch.autograd.functional.hvp(lambda x: encoder(x, [4, 2]).sin().sum(), x, x)[1]
+
+    actual = product(x)
+    encoder.double()
+    assert_close(actual, product(x.double()).float())

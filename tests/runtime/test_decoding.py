@@ -162,3 +162,51 @@ def test_a_bad_call_is_named_and_changes_nothing(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(decoding)
     assert_close(decoding.step(x)[:, :1], decoder(x[:, :1], memory=memory))
+
+
+class _MixedMemory(harken.CrossModule):
+    def __init__(self, *, mixer=None, mask=None):
+        super().__init__()
+        self.attention = harken.MultiHeadAttention(dim=8, num_heads=2)
+        self.mixer, self.mask = mixer, mask
+
+    def compute(self, x, memory, context):
+        memory = memory if self.mixer is None else self.mixer(memory, context=context)
+        return self.attention(x, memory=memory, mask=self.mask, context=context)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"mixer": harken.Convolution(dim=8, kernel_size=3, causal=True)},
+        lambda: {"mixer": harken.RecurrentEncoder(hidden_dim=8)},
+        lambda: {"mixer": harken.MultiHeadAttention(dim=8, num_heads=2)},
+        lambda: {"mask": (torch.arange(6) < 3)[None]},
+    ],
+    ids=["convolution", "lstm", "attention", "mask"],
+)
+def test_a_block_that_mixes_or_masks_its_memory_steps_as_it_runs_whole(options, beams):
+    decoder = harken.TransformerDecoder(
+        dim=8, num_layers=1, num_heads=2, cross_attention=lambda: _MixedMemory(**options())
+    ).eval()
+    memory, x = torch.randn(2, 6, 8), torch.randn(2, beams, 5, 8)
+    decoding = harken.Decoding(decoder, memory, beams=beams)
+    stepped = torch.stack([decoding.step(frames) for frames in x.unbind(2)], 2)
+    whole = decoder(x.flatten(0, 1), memory=memory.repeat_interleave(beams, 0))
+    assert_close(stepped.flatten(0, 1), whole)
+
+
+def test_a_model_that_subsamples_is_sent_to_stream():
+    with pytest.raises(ValueError, match=r"harken\.stream"):
+        harken.Decoding(harken.ConvolutionalSubsampling(input_dim=8, dim=8).eval())
+
+
+def test_items_can_be_dropped_after_a_step_in_inference_mode():
+    decoder = harken.TransformerDecoder(dim=8, num_layers=1, num_heads=2).eval()
+    memory, x = torch.randn(2, 6, 8), torch.randn(2, 2, 8)
+    decoding = harken.Decoding(decoder, memory)
+    with torch.inference_mode():
+        decoding.step(x[:, :1])
+    decoding.select(torch.tensor([[0]]), items=[1])
+    assert_close(decoding.step(x[1:, 1:]), decoder(x[1:], memory=memory[1:])[:, 1:])

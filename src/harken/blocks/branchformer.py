@@ -14,6 +14,7 @@ from harken.core.window import Window
 from harken.layers.activations import Activation
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.basic import Dropout, Linear
+from harken.layers.fused import normalize
 from harken.layers.gating import ConvolutionalGating
 from harken.layers.positions import PositionsName
 
@@ -59,8 +60,12 @@ class BranchformerBlock(SequenceModule):
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        far = self.attention(x.map(self.attention_norm), context=context)
-        near = self.convolution(x.map(self.convolution_norm), context=context)
+        far = self.attention(
+            x.with_values(normalize(x.values, self.attention_norm)), context=context
+        )
+        near = self.convolution(
+            x.with_values(normalize(x.values, self.convolution_norm)), context=context
+        )
         both = x.with_values(torch.cat([far.values, near.values], dim=1))
         return x + both.map(self.dropout, self.merge, self.dropout)
 

@@ -5,7 +5,7 @@ from functools import partial
 from torch import nn
 
 from harken.blocks.factories import Factory, Norm, builder, check_norm, split_positions
-from harken.blocks.residual import residual
+from harken.blocks.residual import Residual
 from harken.blocks.stack import Stack
 from harken.core.context import Context
 from harken.core.module import SequenceModule
@@ -74,16 +74,15 @@ class ConformerBlock(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         mixers = [
-            (self.attention_norm, self.attention, self.attention_dropout, 1.0),
-            (self.convolution_norm, self.convolution, self.dropout, 1.0),
+            (self.attention, self.attention_norm, self.attention_dropout),
+            (self.convolution, self.convolution_norm, self.dropout),
         ]
-        for norm, layer, dropout, weight in (
-            (self.first_norm, self.first_feed_forward, self.dropout, 0.5),
-            *(reversed(mixers) if self.convolution_first else mixers),
-            (self.last_norm, self.last_feed_forward, self.dropout, 0.5),
-        ):
-            x = residual(x, layer, norm, dropout, True, context, weight=weight)
-        return x.map(self.norm)
+        residual = Residual(x, context)
+        residual.add(self.first_feed_forward, self.first_norm, self.dropout, weight=0.5)
+        for mixer in reversed(mixers) if self.convolution_first else mixers:
+            residual.add(*mixer)
+        residual.add(self.last_feed_forward, self.last_norm, self.dropout, weight=0.5)
+        return residual.result(self.norm)
 
 
 class ConformerEncoder(Stack):

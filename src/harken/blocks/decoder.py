@@ -5,7 +5,7 @@ from functools import partial
 from torch import nn
 
 from harken.blocks.factories import Factory, Norm, builder, check_norm, split_positions
-from harken.blocks.residual import residual
+from harken.blocks.residual import Residual
 from harken.blocks.stack import CrossStack
 from harken.core.context import Context
 from harken.core.cross import CrossModule
@@ -62,11 +62,14 @@ class DecoderBlock(CrossModule):
             raise TypeError(
                 "this decoder was built with cross_attention=None, so it takes no memory"
             )
-        style = self.dropout, self.norm_first, context
-        x = residual(x, self.attention, self.attention_norm, *style)
+        residual = Residual(x, context, self.norm_first)
+        residual.add(self.attention, self.attention_norm, self.dropout)
         if self.cross_attention is not None and self.cross_attention_norm is not None:
-            x = residual(x, self.cross_attention, self.cross_attention_norm, *style, memory=memory)
-        return residual(x, self.feed_forward, self.feed_forward_norm, *style)
+            residual.add(
+                self.cross_attention, self.cross_attention_norm, self.dropout, memory=memory
+            )
+        residual.add(self.feed_forward, self.feed_forward_norm, self.dropout)
+        return residual.result()
 
 
 class TransformerDecoder(CrossStack):

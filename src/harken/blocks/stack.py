@@ -14,6 +14,7 @@ from harken.core.packed import Packed
 from harken.core.parts import apply, check_part
 from harken.core.widths import declared_dim, input_dim
 from harken.core.window import Window
+from harken.layers.fused import normalize
 from harken.layers.positions import Positions
 
 
@@ -69,7 +70,7 @@ class StackBase(Module):
                 recording.add_hidden(self, f"blocks.{index}", x)
                 if dropped:
                     recording.forget(block)
-        return x if self.norm is None else x.map(self.norm)
+        return x if self.norm is None else x.with_values(normalize(x.values, self.norm))
 
     def _draw(self) -> list[bool]:
         if not (self.training and self.layer_drop):

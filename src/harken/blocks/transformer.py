@@ -5,7 +5,7 @@ from functools import partial
 from torch import nn
 
 from harken.blocks.factories import Factory, Norm, builder, check_norm, split_positions
-from harken.blocks.residual import residual
+from harken.blocks.residual import Residual
 from harken.blocks.stack import Stack
 from harken.core.context import Context
 from harken.core.module import SequenceModule
@@ -60,9 +60,10 @@ class TransformerBlock(SequenceModule):
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        style = self.dropout, self.norm_first, context
-        x = residual(x, self.attention, self.attention_norm, *style)
-        return residual(x, self.feed_forward, self.feed_forward_norm, *style)
+        residual = Residual(x, context, self.norm_first)
+        residual.add(self.attention, self.attention_norm, self.dropout)
+        residual.add(self.feed_forward, self.feed_forward_norm, self.dropout)
+        return residual.result()
 
 
 class TransformerEncoder(Stack):

@@ -29,7 +29,7 @@ class Layout:
 
     Attributes:
         lengths: Frames per item, on the batch's device.
-        total: The number of rows, ``sum(lengths)``.
+        total: ``sum(lengths)``, which is the number of rows unless there is a ``pitch``.
         padded_length: The time axis of the padded tensor that the batch came from.
         longest: The longest item. A traced graph cannot read it, and takes ``padded_length``.
         uniform: Whether all items are known to have ``longest`` frames.

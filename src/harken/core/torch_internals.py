@@ -4,6 +4,7 @@ Where a name is missing, the answer given here switches its fast route off, and 
 runs. The few that tracing cannot do without raise an error when they are called.
 """
 
+import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -96,23 +97,29 @@ float_product, float_prepack = _onednn(
 )
 int8_product, int8_prepack = _onednn(torch.ops.onednn, "qlinear_pointwise", "qlinear_prepack")
 
-_softmax_backward = _find("torch", "_softmax_backward_data")
+has_memory: Callable[[Tensor], bool] = _find("torch._C", "_has_storage") or (lambda x: False)
 
 
-def softmax_backward(grad: Tensor, weights: Tensor) -> Tensor:
-    """The gradient of the scores, given that of their softmax over the last axis."""
-    if _softmax_backward is None:
-        return weights * (grad - (grad * weights).sum(-1, keepdim=True))
-    return _softmax_backward(grad, weights, -1, weights.dtype)
+def _parallel_for() -> Any:
+    """``torch_parallel_for(begin, end, grain, function, context)`` of the stable C interface."""
+    # Windows finds a loaded library by name. Elsewhere a library's symbols include those it links.
+    library = "torch_cpu.dll" if sys.platform == "win32" else _find("torch._C", "__file__")
+    try:
+        function = ctypes.CDLL(library).torch_parallel_for
+    except (AttributeError, OSError):
+        return None
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
+    return function
+
+
+parallel_for = _parallel_for()
 
 
 # The insides of a module.
 
-_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_GLOBAL_HOOKS = [_find("torch.nn.modules.module", f"_global{name}") for name in _FORWARD_HOOKS]
-_KNOWS_HOOKS = None not in _GLOBAL_HOOKS and all(
-    hasattr(nn.Module(), name) for name in (*_FORWARD_HOOKS, "_backward_hooks")
-)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [_find("torch.nn.modules.module", f"_global{name}") for name in _HOOKS]
+_KNOWS_HOOKS = None not in _GLOBAL_HOOKS and all(hasattr(nn.Module(), name) for name in _HOOKS)
 
 BatchNormBase: type[nn.Module] = nn.BatchNorm1d.__base__  # type: ignore[assignment]
 COMPILED_PREFIX = "_orig_mod."
@@ -125,6 +132,19 @@ def has_hooks(module: nn.Module, *, backward: bool = False) -> bool:
         or module._forward_pre_hooks
         or any(_GLOBAL_HOOKS)
         or (backward and module._backward_hooks)
+    )
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether a call would run its class's ``forward`` and nothing else, so it may be left out."""
+    own = module.__dict__
+    return _KNOWS_HOOKS and not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or any(_GLOBAL_HOOKS)
     )
 
 

@@ -141,6 +141,8 @@ class MultiHeadAttention(CrossModule):
         if state is not None and (
             beams := state.visibility(keys.layout, window.left, own=memory is None)
         ):
+            if mask is not None or (bias is not None and memory is None):
+                raise Unsupported("attention with a mask or a bias needs the whole prefix")
             assert layout.time_range is not None
             (mask, distances), window = beams, FULL
             reach = layout.time_range[0], 0 if memory is None else keys.layout.longest

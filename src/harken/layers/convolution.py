@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
@@ -17,6 +16,7 @@ from harken.core.parts import apply
 from harken.core.window import FULL
 from harken.layers.activations import Activation, make_activation
 from harken.layers.basic import Linear
+from harken.layers.fused import normalize
 from harken.layers.norms import BatchNorm, FixedBatchNorm, ItemNorm
 
 ConvolutionNorm = Literal["layer", "batch", "fixed_batch", "item"]
@@ -165,5 +165,8 @@ class ConformerConvolution(SequenceModule):
         self.project = Linear(dim, dim, bias)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        x = self.depthwise(x.map(self.expand, F.glu), context=context)
-        return apply(self.norm, x, context).map(self.activation, self.project)
+        gated = ops.activate(self.expand(x.values), "sigmoid", gated=True)
+        x, norm = self.depthwise(x.with_values(gated), context=context), self.norm
+        if type(norm) is nn.LayerNorm:
+            return x.with_values(self.project(normalize(x.values, norm, self.activation)))
+        return apply(norm, x, context).map(self.activation, self.project)

@@ -7,9 +7,10 @@ from harken.core.checks import check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
-from harken.layers.activations import Activation, make_activation, project_and_activate
+from harken.layers.activations import Activation, make_activation
 from harken.layers.basic import Dropout, Linear
 from harken.layers.convolution import Convolution, Padding
+from harken.layers.fused import project_and_activate
 
 
 class FeedForward(SequenceModule):
@@ -44,8 +45,8 @@ class FeedForward(SequenceModule):
         self.project = Linear(ffn_dim, dim, bias)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        hidden = project_and_activate(x.values, self.expand, self.activation)
-        return x.with_values(self.project(self.dropout(hidden)))
+        hidden = project_and_activate(x.values, self.expand, self.activation, self.dropout)
+        return x.with_values(self.project(hidden))
 
 
 class TwoLayer(SequenceModule):

@@ -6,9 +6,10 @@ from harken.core.checks import check_counts
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
-from harken.layers.activations import Activation, make_activation, project_and_activate
+from harken.layers.activations import Activation, make_activation
 from harken.layers.basic import Dropout, Linear
 from harken.layers.convolution import DepthwiseConvolution, Padding
+from harken.layers.fused import normalize, project_and_activate
 
 
 class ConvolutionalGating(SequenceModule):
@@ -65,6 +66,6 @@ class ConvolutionalGating(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         content, gate = project_and_activate(x.values, self.expand, self.activation).chunk(2, 1)
-        gates = self.depthwise(x.with_values(self.norm(gate)), context=context)
+        gates = self.depthwise(x.with_values(normalize(gate, self.norm)), context=context)
         gates = gates.map(self.gate_projection, self.gate_activation)
         return x.with_values(content * gates.values).map(self.dropout, self.project)

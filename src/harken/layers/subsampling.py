@@ -8,8 +8,9 @@ from harken.core.checks import check_choice, check_counts
 from harken.core.context import Context
 from harken.core.module import ResizingModule
 from harken.core.packed import Packed
-from harken.layers.activations import Activation, make_activation, project_and_activate
+from harken.layers.activations import Activation, make_activation
 from harken.layers.basic import Linear
+from harken.layers.fused import project_and_activate
 
 
 class ConvolutionalSubsampling(ResizingModule):

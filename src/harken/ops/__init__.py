@@ -2,11 +2,12 @@
 
 from harken.ops.attention import Relative, Task, attend, attention_route
 from harken.ops.convolve import convolve
-from harken.ops.dropout import dropout
 from harken.ops.heap import keep_freed_blocks
 from harken.ops.items import State, scan
 from harken.ops.linear import linear
+from harken.ops.norm import LayerNorm, add_and_normalize, normalize
 from harken.ops.nystrom import Nystrom, attend_nystrom
+from harken.ops.pointwise import activate, dropout
 from harken.ops.pooling import POOLINGS, pool
 from harken.ops.recurrent import recur
 from harken.ops.sinusoids import rotate, sinusoid_range, sinusoids
@@ -14,10 +15,13 @@ from harken.ops.softmax import masked_softmax
 
 __all__ = [
     "POOLINGS",
+    "LayerNorm",
     "Nystrom",
     "Relative",
     "State",
     "Task",
+    "activate",
+    "add_and_normalize",
     "attend",
     "attend_nystrom",
     "attention_route",
@@ -25,6 +29,7 @@ __all__ = [
     "dropout",
     "linear",
     "masked_softmax",
+    "normalize",
     "pool",
     "recur",
     "rotate",

@@ -9,6 +9,7 @@ from torch import Tensor
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.window import FULL, Time, Window
+from harken.ops.depthwise import convolve_depthwise, suits_depthwise
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.linear import linear
 from harken.ops.rounding import round_rows
@@ -51,9 +52,8 @@ def convolve(
         reflect: Read the item's reflection beyond its ends, unless the window hides the future.
         valid: Keep only the results whose taps all lie within the item. It needs ``past=0``.
     """
-    groups = x.values.shape[-1] // weight.shape[1]
     if valid:
-        y, taps = _convolve_line(x, weight, bias, past, stride, groups), weight.shape[2]
+        y, taps = _convolve_line(x, weight, bias, past, stride), weight.shape[2]
         # Half the sum of a number and its magnitude clamps integers and tensors alike.
         kept = x.layout.resized(
             lambda n: (n - taps + stride + abs(n - taps + stride)) // (2 * stride)
@@ -61,17 +61,37 @@ def convolve(
         if kept.is_single:
             return Packed(y.values[: kept.total], kept)
         return Packed(y.values.index_select(0, y.layout.offsets[kept.items] + kept.positions), kept)
+    if stride == 1 and suits_depthwise(x, weight, bias):
+        layout = x.layout
+
+        def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            weights = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+            return _in_window(Packed(x, layout), *weights, past, 1, window, reflect).values
+
+        return convolve_depthwise(x, weight, bias, past, window, reflect, plain)
+    return _in_window(x, weight, bias, past, stride, window, reflect)
+
+
+def _in_window(
+    x: Packed,
+    weight: Tensor,
+    bias: Tensor | None,
+    past: int,
+    stride: int,
+    window: Window,
+    reflect: bool,
+) -> Packed:
     if window.right is None:
-        return _convolve_line(x, weight, bias, past, stride, groups, reflect=reflect)
+        return _convolve_line(x, weight, bias, past, stride, reflect=reflect)
     if stride != 1:
         raise ValueError("a window counts frames after subsampling, so it needs stride=1")
-    y = _convolve_line(x, weight[:, :, : past + 1 + window.right], bias, past, 1, groups)
+    y = _convolve_line(x, weight[:, :, : past + 1 + window.right], bias, past, 1)
     future = min(weight.shape[2] - past, window.chunk)
     if future == 1:
         return y
     # Inside a chunk, the taps on the future are a convolution that takes chunks as its items.
     ahead = F.pad(weight[:, :, past + 1 : past + future], (0, 0) * (weight.dim() - 3) + (1, 0))
-    return y + _convolve_line(x, ahead, None, 0, 1, groups, chunk=window.chunk)
+    return y + _convolve_line(x, ahead, None, 0, 1, chunk=window.chunk)
 
 
 def _convolve_line(
@@ -80,12 +100,11 @@ def _convolve_line(
     bias: Tensor | None,
     past: int,
     stride: int,
-    groups: int,
     *,
     chunk: int | None = None,
     reflect: bool = False,
 ) -> Packed:
-    taps = weight.shape[2]
+    taps, groups = weight.shape[2], x.values.shape[-1] // weight.shape[1]
     if x.layout.is_single and chunk is None and stride == 1 and x.layout.total:
         frames, size = x.values, x.layout.total
         after = round_rows(size) - size + taps - 1 - past
@@ -116,11 +135,7 @@ def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gro
         # Otherwise its gradient has another stride on that axis, about which DDP warns.
         weight = weight.flatten().view(weight.shape)
     if flat:
-        # With time across the image oneDNN is faster, but its weight gradient is many times slower.
-        # In bfloat16 with few channels it never returns.
-        full = values.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        axis = 0 if full and not training else 1
-        values, weight = values.unsqueeze(axis), weight.unsqueeze(2 + axis)
+        values, weight = values.unsqueeze(1), weight.unsqueeze(3)
     elif values.shape[1] == 1:
         # The outer taps read padding only, and with them oneDNN's bfloat16 gradient is garbage.
         weight = weight.narrow(3, weight.shape[3] // 2, 1)

@@ -1,7 +1,7 @@
 """When a tuned CPU route may stand in for the plain one."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from harken.core.devices import to_device
 from harken.core.torch_internals import (
     constant_in_graph,
     has_dispatch_mode,
+    has_memory,
     is_jit_tracing,
     is_transformed,
 )
@@ -43,6 +44,28 @@ def is_plain(*tensors: Tensor, watched: bool = False) -> bool:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def needs_plain_backward(*grads: Tensor | None) -> bool:
+    """Whether a backward pass is itself differentiated, or is given a batch of gradients."""
+    given = [grad for grad in grads if grad is not None]
+    return torch.is_grad_enabled() or not (
+        is_plain(*given, watched=True) and all(map(has_memory, given))
+    )
+
+
+def plain_gradients(
+    plain: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Any
+) -> list[Tensor | None]:
+    """The gradients of ``plain(*inputs)`` by autograd, which can differentiate them again."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep apart inputs that are the same tensor, or were made from each other.
+        inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in inputs]
+        wanted = [x for x in inputs if x is not None and x.requires_grad]
+        y = plain(*inputs)
+    found = iter(torch.autograd.grad(y, wanted, grads, create_graph=again, allow_unused=True))
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:

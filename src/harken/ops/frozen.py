@@ -1,24 +1,18 @@
 """Products with weights that no longer change: laid out ahead for oneDNN, in float32 or int8."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from harken.core import torch_internals
-from harken.ops.rounding import round_rows, with_filler, without_filler
+from harken.ops import cpu
+from harken.ops.pointwise import activate
+from harken.ops.rounding import with_filler, without_filler
 
 # oneDNN's name and algorithm for each activation that it can fuse.
 FUSED = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
-_IN_PLACE: dict[str, Any] = {
-    "relu": torch.relu_,
-    "silu": torch.ops.aten.silu_,
-    "gelu": torch.ops.aten.gelu_,
-}
-_BLOCK = 1 << 18
 
 
 def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,11 +44,12 @@ def frozen_linear(
 ) -> Tensor:
     """``activation(x @ weight.T + bias)`` for ``[rows, features]``, without gradients."""
     rows, x = x.shape[0], x.detach() if x.requires_grad else x
-    if not (weight.is_mkldnn and rows and x.is_cpu):
+    if not (weight.is_mkldnn and rows and x.is_cpu and (scale is None or cpu.takes(x.float()))):
         dense = plain(weight)
         dense = dense if scale is None else (dense * scale[:, None]).to(x.dtype)
-        return _activate(F.linear(x, dense, bias), activation)
+        return activate(F.linear(x, dense, bias), activation or "identity", overwrite=True)
     if scale is not None:
+        bias = None if bias is None else bias.float()
         return _integer_product(x.float(), weight, scale.float(), bias, activation).to(x.dtype)
     name, algorithm = FUSED[activation]
     y = torch_internals.float_product(with_filler(x.float()), weight, bias, name, [], algorithm)
@@ -65,18 +60,9 @@ def _integer_product(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str | None
 ) -> Tensor:
     """Each row has a scale of its own, which keeps the items independent."""
-    rows, levels = x.shape[0], _levels()
-    steps = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_())
-    steps = steps.clamp_(min=1e-30).div_(levels)
-    # From 2**23 on, a float's last bits count whole numbers: the sum rounds, and ends in its code.
-    zero = x.new_full(x.shape[1:], 2**23 + levels + 1)
-    codes = torch.empty(round_rows(rows), x.shape[1], dtype=torch.uint8, device="cpu")
-    for block, inverses, target in _blocks(x, steps.reciprocal(), codes[:rows]):
-        target.copy_(torch.addcmul(zero, block, inverses).view(torch.int32))
-    y = without_filler(_multiply_codes(codes, levels + 1, weight, scale), rows)
-    for block, step in _blocks(y, steps):
-        scaled = block.mul_(step) if bias is None else torch.addcmul(bias, block, step, out=block)
-        _activate(scaled, activation)
+    codes, steps = cpu.products.to_codes(x, levels := _levels())
+    y = without_filler(_multiply_codes(codes, levels + 1, weight, scale), x.shape[0])
+    cpu.products.finish(y, steps, bias, activation or "identity")
     return y
 
 
@@ -86,18 +72,6 @@ def _multiply_codes(codes: Tensor, zero: int, weight: Tensor, scale: Tensor) -> 
     return torch_internals.int8_product(
         codes, 1.0, zero, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
-
-
-def _blocks(*matrices: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """Rows that stay in the processor's cache from one pass over them to the next."""
-    size = max(_BLOCK // matrices[0].shape[1], 1)
-    if matrices[0].shape[0] <= size:
-        return [matrices]
-    return zip(*(x.split(size) for x in matrices), strict=True)
-
-
-def _activate(y: Tensor, activation: str | None) -> Tensor:
-    return y if activation is None else _IN_PLACE[activation](y)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """The matrix product behind every projection."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -9,17 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harken.core import torch_internals
+from harken.ops import cpu
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.rounding import round_rows, with_filler, without_filler
 
 # Below these sizes, oneDNN's cost per call outweighs its gain.
 _ONEDNN_MIN_MULTIPLICATIONS = 1 << 23
 _ONEDNN_MIN_TRAINING_ROWS = 16
-# With few rows, MKL on AMD processors reads a large weight with one thread only. It uses all of
-# them if the factors are swapped, or the weight is split.
-_LARGE_WEIGHT = 1 << 18
-_SWAP_MAX_ROWS = 4
-_SPLIT_MAX_ROWS = 128
+# With few rows, the libraries' time goes into copying the weight.
+_FEW_ROWS = 32
+_LARGE_WEIGHT = 1 << 14
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,27 +29,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     if x.itemsize == 2 or torch.is_autocast_enabled("cpu"):
         return _half_product(x, weight, bias)
-    if not _is_amd():
-        return F.linear(x, weight, bias)
     rows, weights = x.shape[0], weight.numel()
-    large = rows * weights >= _ONEDNN_MIN_MULTIPLICATIONS
+    large = _is_amd() and rows * weights >= _ONEDNN_MIN_MULTIPLICATIONS
     if needs_gradient(x, weight, bias):
         if large and rows >= _ONEDNN_MIN_TRAINING_ROWS and _suits_onednn(x, weight, bias):
             return _Product.apply(x, weight, bias, False)
         return F.linear(x, weight, bias)
-    if (
-        1 < rows <= _SWAP_MAX_ROWS
-        and weights >= _LARGE_WEIGHT // 4
-        and _is_plain_product(x, weight, bias)
-    ):
-        y = torch.mm(weight, x.T).T.contiguous()
-        return y if bias is None else y.add_(bias)
-    if (large or weights >= _LARGE_WEIGHT) and _suits_onednn(x, weight, bias):
+    if 0 < rows <= _FEW_ROWS and weights >= _LARGE_WEIGHT and _suits_kernel(x, weight, bias):
+        return cpu.products.few_rows(x, weight, bias)
+    if large and _suits_onednn(x, weight, bias):
         return _multiply(x, weight, bias)
-    if weights >= _LARGE_WEIGHT and 0 < rows <= _SPLIT_MAX_ROWS:
-        parts = math.gcd(torch.get_num_threads(), weight.shape[0])
-        if parts > 1 and _is_plain_product(x, weight, bias):
-            return _split_product(x, weight, bias, parts)
     return F.linear(x, weight, bias)
 
 
@@ -84,14 +71,8 @@ def _onednn_wins() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_f") and torch_internals.float_product)
 
 
-def has_fast_products(x: Tensor) -> bool:
-    """Whether oneDNN multiplies tensors like ``x`` much faster than PyTorch's other kernels do."""
-    return (
-        x.dtype == torch.float32
-        and _is_amd()
-        and _onednn_wins()
-        and bool(torch.backends.mkldnn.enabled)
-    )
+def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return _is_plain_product(x, weight, bias) and weight.stride(1) == 1 and cpu.takes(x, weight)
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -125,13 +106,6 @@ def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return without_filler(F.linear(with_filler(x), weight, bias), rows)
     # Filler that holds anything would reach the weight's gradient.
     return F.linear(F.pad(x, (0, 0, 0, round_rows(rows) - rows)), weight, bias)[:rows].clone()
-
-
-def _split_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:
-    """Give each thread its own slice of the weight, as one product of a batch."""
-    factors = x.expand(parts, -1, -1), weight.reshape(parts, -1, x.shape[1]).mT
-    y = torch.bmm(*factors) if bias is None else torch.baddbmm(bias.view(parts, 1, -1), *factors)
-    return y.transpose(0, 1).reshape(x.shape[0], -1)
 
 
 def _multiply(

@@ -1,18 +1,19 @@
 """One LSTM or GRU layer over packed items."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from harken.core.devices import integers
 from harken.core.groups import length_groups, map_groups
 from harken.core.packed import Packed, pack
 from harken.core.torch_internals import is_exporting
-from harken.ops.dispatch import is_plain_cpu, needs_gradient
-from harken.ops.gru import run_gru
+from harken.ops import cpu
 from harken.ops.items import State, scan
 from harken.ops.pooling import pool
+from harken.ops.recurrent_fused import recur_fused
 from harken.ops.rounding import round_rows
 from harken.ops.steps import steps_of
 
@@ -31,26 +32,45 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
     names = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
     ends = ("", "_reverse") if layer.bidirectional else ("",)
     weights = [getattr(layer, name + end) for end in ends for name in names]
-    # On the padded grid, an LSTM that reads backwards can carry only zeros through the padding.
-    needs_packing = lstm and layer.bidirectional and state is not None
+    zeros = state is None
     if state is None:
         state = x.values.new_zeros(1 + lstm, len(ends), layout.batch_size, layer.hidden_size)
     if is_exporting():
         return _recur_traced(x, weights, state)
     if torch.compiler.is_compiling():  # PyTorch compiles no recurrent kernel.
         return torch.compiler.disable(recur)(x, layer, state)
-    if layout.total and (x.values.is_cuda or needs_packing):
-        return _recur_packed(x, layer, state)
-    loop_wins = layout.batch_size > 1 or needs_gradient(x.values, *weights)
-    tuned = is_plain_cpu(x.values, *weights) and torch.backends.mkldnn.enabled
-    if layout.total and not lstm and loop_wins and tuned:
-        return run_gru(x, weights, state)
+    if _suits_kernel(x, weights, state):
+        return recur_fused(x, weights, state, _recur_plain)
+    if layout.total and x.values.is_cuda:
+        return _recur_packed(x, weights, state)
+    return _recur_plain(x, weights, state, zeros)
+
+
+def _suits_kernel(x: Packed, weights: list[Tensor], state: Tensor) -> bool:
+    if not (cpu.takes(x.values, state, *weights) and x.values.dim() == 2):
+        return False
+    (rows, width), hidden, sides = x.values.shape, weights[1].shape[-1], len(weights) // 4
+    gates = (2 + len(state)) * hidden
+    return (
+        rows == sum(x.layout.sizes) > 0
+        and state.shape[1:] == (sides, x.layout.batch_size, hidden)
+        and [w.shape for w in weights]
+        == [(gates, width), (gates, hidden), (gates,), (gates,)] * sides
+    )
+
+
+def _recur_plain(
+    x: Packed, weights: list[Tensor], state: Tensor, zeros: bool = False
+) -> tuple[Packed, Tensor]:
+    # On the padded grid, an LSTM that reads backwards can carry only zeros through the padding.
+    if x.layout.total and state.shape[:2] == (2, 2) and not zeros:
+        return _recur_packed(x, weights, state)
 
     def run(x: Packed, states: Packed) -> list[Packed]:
         y, final = _recur_padded(x, weights, states.values.movedim(0, 2))
         return [y, states.with_values(final.movedim(2, 0))]
 
-    groups = length_groups(layout, slack=2.5, overhead=1024)
+    groups = length_groups(x.layout, slack=2.5, overhead=1024)
     y, final = map_groups(run, groups, x, pack(state.movedim(2, 0)[:, None]))
     return x.with_values(y), final.movedim(0, 2)
 
@@ -86,17 +106,20 @@ def _recur_padded(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Pack
     return Packed(layout.unpad(y), layout), torch.stack([last, cell])
 
 
-def _recur_packed(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor) -> tuple[Packed, Tensor]:
+def _recur_packed(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
     """PyTorch's own packed form, which reaches cuDNN. Empty items stay out of it."""
     steps, lstm = steps_of(x.layout), len(state) == 2
     counts = torch.tensor(steps.counts, device="cpu")
-    frames = PackedSequence(x.values.index_select(0, steps.rows[0]), counts)
+    frames = x.values.index_select(0, steps.rows[0])
     ranked = state.index_select(2, steps.ranked)
     first = ranked[:, :, : steps.counts[0]].contiguous()
-    y, last = layer(frames, first.unbind() if lstm else first[0])
-    last = torch.stack(last) if lstm else last[None]
-    final = torch.cat([last, ranked[:, :, steps.counts[0] :]], dim=2).index_select(2, steps.ranks)
-    return x.with_values(y.data.index_select(0, steps.cells[0])), final
+    options = True, 1, 0.0, torch.is_grad_enabled(), len(weights) == 8
+    run: Any = torch.lstm if lstm else torch.gru
+    y, *last = run(frames, counts, first.unbind() if lstm else first[0], weights, *options)
+    final = torch.cat([torch.stack(last), ranked[:, :, steps.counts[0] :]], dim=2).index_select(
+        2, steps.ranks
+    )
+    return x.with_values(y.index_select(0, steps.cells[0])), final
 
 
 def _recur_traced(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:

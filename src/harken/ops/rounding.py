@@ -4,6 +4,8 @@ It builds and keeps a kernel for each shape that it meets. With new lengths on e
 costs milliseconds per call and gigabytes per run.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -39,3 +41,9 @@ def without_filler(y: Tensor, rows: int) -> Tensor:
     items or earlier calls.
     """
     return y if y.shape[0] == rows else tight(y[:rows])
+
+
+def empty_with_room(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A new tensor on the CPU, whose rows `with_filler` need not copy."""
+    rows, *tail = shape
+    return without_filler(torch.empty(round_rows(rows), *tail, dtype=dtype, device="cpu"), rows)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from harken.core.checks import check_instance
 from harken.core.devices import float64_device
 from harken.core.torch_internals import is_exporting
-from harken.ops.dispatch import at_least_float32, is_plain, is_plain_cpu
+from harken.ops import cpu
+from harken.ops.dispatch import at_least_float32, is_plain, needs_gradient, needs_plain_backward
 
 # For items up to this long, making the table would be a noticeable part of a layer's time.
 _KEPT_TIMES = 512
@@ -66,14 +68,30 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
             "x and table must have the same even number of channels, "
             f"got {x.shape[-1]} and {table.shape[-1]}"
         )
-    dtype = at_least_float32(x.dtype)
-    pairs = x.to(dtype).unflatten(-1, (-1, 2))
-    sines, cosines = table.to(dtype).unflatten(-1, (-1, 2)).unbind(-1)
-    if is_plain_cpu(x) and pairs.is_contiguous() and x.numel() and not pairs.storage_offset() % 2:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cosines, sines))
-    else:
-        first, second = pairs.unbind(-1)
-        turned = torch.stack(
-            [first * cosines - second * sines, first * sines + second * cosines], dim=-1
+    by_row = x.dim() == 3 and table.shape == (x.shape[0], 1, x.shape[2])
+    if cpu.takes(x, table) and by_row and x.numel() and not table.requires_grad:
+        return (
+            _Rotate.apply(x, table) if needs_gradient(x) else cpu.pointwise.rotated(x, table, 1.0)
         )
-    return turned.flatten(-2).to(x.dtype)
+    return _rotated(x, table, 1.0)
+
+
+def _rotated(x: Tensor, table: Tensor, sign: float) -> Tensor:
+    dtype = at_least_float32(x.dtype)
+    first, second = x.to(dtype).reshape(*x.shape[:-1], x.shape[-1] // 2, 2).unbind(-1)
+    sines, cosines = table.to(dtype).unflatten(-1, (-1, 2)).unbind(-1)
+    sines = sines if sign == 1 else -sines
+    turned = torch.stack([first * cosines - second * sines, first * sines + second * cosines], -1)
+    return turned.reshape(*turned.shape[:-2], x.shape[-1]).to(x.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor) -> Tensor:
+        ctx.save_for_backward(table)
+        return cpu.pointwise.rotated(x, table, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        turn = _rotated if needs_plain_backward(grad) else cpu.pointwise.rotated
+        return turn(grad, *ctx.saved_tensors, -1.0), None

@@ -12,6 +12,7 @@ from harken.core.devices import integers, to_device
 from harken.core.errors import Unsupported
 from harken.core.groups import take_items
 from harken.core.packed import Packed, as_packed, pack
+from harken.core.parts import total_stride
 from harken.runtime.grouped import in_groups
 from harken.runtime.search_state import SearchState
 
@@ -53,6 +54,10 @@ class Decoding:
             raise ValueError(
                 "decoder is in training mode, where dropout and layer drop would spoil each "
                 "step's keys and values. Call .eval() first"
+            )
+        if isinstance(decoder, nn.Module) and total_stride(decoder) != 1:
+            raise ValueError(
+                "decoder subsamples its input, so a step has no output. Use harken.stream"
             )
         self.beams, self._decoder = beams, decoder
         self._memory = (

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harken.core.devices import integers, to_device
+from harken.core.errors import Unsupported
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.state import State, with_pitch
@@ -50,11 +51,17 @@ class SearchState(State):
         return Packed(x.flatten(0, 1), self._step)
 
     def sequences(self, layout: Layout) -> Layout:
+        self._require_step(layout)
         return layout.cached("beams", lambda: Layout.from_sizes((1,) * layout.total, layout.device))
 
     def append(self, owner: nn.Module, x: Packed, frames: int | None) -> Packed:
+        self._require_step(x.layout)
         self._slots.add((owner, self._calls[owner] + 1))
         return super().append(owner, x, None)
+
+    def _require_step(self, layout: Layout) -> None:
+        if layout.constants is not self.constants or layout.sizes != self._step.sizes:
+            raise Unsupported("a layer that mixes other frames than the step's needs whole items")
 
     def once(self, owner: nn.Module, build: Callable[[], Any]) -> Any:
         """``build`` gives `Packed` batches, or tensors of ``[items, ...]``."""
@@ -119,7 +126,7 @@ class SearchState(State):
             return Packed(
                 grid.flatten(0, 1), Layout.from_sizes(sizes, x.values.device, pitch=layout.pitch)
             )
-        if len(items) > len(x):
+        if len(items) > len(x) or (x.is_inference() and not torch.is_inference_mode_enabled()):
             return x.index_select(0, integers(items, x.device))
         moved = [(place, item) for place, item in enumerate(items) if place != item]
         places, sources = (integers([pair[n] for pair in moved], x.device) for n in (0, 1))

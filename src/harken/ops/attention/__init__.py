@@ -7,16 +7,16 @@ The grid supports everything, and defines the result.
 from typing import Any
 
 from harken.core.packed import Packed
-from harken.ops.attention import grid, kernel, tiles, varlen
+from harken.ops.attention import fused, grid, kernel, varlen
 from harken.ops.attention.routes import attention_route, chosen_route
 from harken.ops.attention.task import Relative, Task
 
 __all__ = ["BACK_ENDS", "Relative", "Task", "attend", "attention_route"]
 
 BACK_ENDS: dict[str, tuple[Any, ...]] = {
-    "auto": (tiles, varlen, grid),
-    "packed": (tiles, varlen, kernel, grid),
-    "tiles": (tiles, grid),
+    "auto": (fused, varlen, grid),
+    "packed": (fused, varlen, kernel, grid),
+    "fused": (fused, grid),
     "kernel": (kernel, grid),
     "varlen": (varlen, grid),
     "grid": (grid,),

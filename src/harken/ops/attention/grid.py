@@ -21,7 +21,7 @@ from harken.core.torch_internals import is_exporting, is_transformed
 from harken.ops.attention.routes import chosen_route
 from harken.ops.attention.task import Task
 from harken.ops.dispatch import at_least_float32, needs_gradient, no_autocast
-from harken.ops.dropout import dropout
+from harken.ops.pointwise import dropout
 from harken.ops.softmax import masked_softmax
 
 # A GPU's products and biases need sizes that are multiples of this, or run slower or are copied.
@@ -118,7 +118,8 @@ def _suits_fused(group: _Group, bias: Tensor | None, task: Task) -> bool:
     if not q.is_cpu:
         return True
     # On the CPU they are slow with these, and have no second derivative.
-    twice = needs_gradient(q, group.k, group.v) and chosen_route() == "grid"
+    exact = chosen_route() == "grid" or q.dtype == torch.float64
+    twice = exact and needs_gradient(q, group.k, group.v)
     return not (task.dropout or twice or (bias is not None and bias.requires_grad))
 
 

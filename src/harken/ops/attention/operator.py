@@ -1,17 +1,21 @@
 """Join the back ends that write their own backward pass to autograd and to ``torch.compile``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from harken.core.layout import Layout
+from harken.core.masks import with_four_axes
 from harken.core.packed import Packed
 from harken.core.window import Window
-from harken.ops.attention.task import Task
-from harken.ops.dispatch import is_plain, needs_gradient
-from harken.ops.dropout import draw_seeds
+from harken.ops.attention import grid
+from harken.ops.attention.routes import attention_route
+from harken.ops.attention.task import Relative, Task
+from harken.ops.dispatch import is_plain, needs_gradient, needs_plain_backward, plain_gradients
+from harken.ops.dropout_masks import draw_seeds
 
 
 class Operands(NamedTuple):
@@ -36,19 +40,19 @@ class Problem(NamedTuple):
     scale: float
     zero: int
     dropout: float
+    mask: Tensor | None = None
 
 
 class Passes(NamedTuple):
     """What such a back end provides.
 
     Attributes:
-        forward: Gives the output, each row's log-sum if ``backward`` reads it, and if asked to
-            keep any, more tensors that spare ``backward`` work.
-        backward: From the output's gradient and those, gives the gradients of the operands.
+        forward: Gives the output and each row's log-sum, which it may skip unless told to keep it.
+        backward: From the output's gradient and those two, gives the gradients of the operands.
     """
 
-    forward: Callable[[Operands, Problem, bool], tuple[Tensor, Tensor, list[Tensor | None]]]
-    backward: Callable[[Tensor, Operands, Problem, Tensor, Sequence[Tensor | None]], list[Tensor]]
+    forward: Callable[[Operands, Problem, bool], tuple[Tensor, Tensor]]
+    backward: Callable[[Tensor, Operands, Problem, Tensor, Tensor], list[Tensor]]
 
 
 PASSES: dict[str, Passes] = {}
@@ -59,8 +63,8 @@ def run_passes(
 ) -> Tensor:
     """Attend in ``dtype`` with ``PASSES[name]``, and return the rows of the queries."""
     relative: Any = task.relative or (None, None, 0)
-    q, k, v = (x.values.to(dtype) for x in (queries, keys, values))
-    term = (None if t is None else t.to(dtype) for t in relative[:2])
+    given = queries.values, keys.values, values.values, *relative[:2]
+    q, k, v, *term = [t if t is None or t.dtype == dtype else t.to(dtype) for t in given]
     seeds = (draw_seeds(*t.shape[:2], 1, device=t.device) if task.dropout else None for t in (q, k))
     x = Operands(q, k, v, *term, *seeds)
     rows, columns, window = queries.layout, keys.layout, task.window
@@ -78,29 +82,39 @@ def run_passes(
     elif needs_gradient(*x):
         y = _Attention.apply(PASSES[name], Problem(rows, columns, window, *options), *x)
     else:
-        y, _, _ = PASSES[name].forward(x, Problem(rows, columns, window, *options), False)
-    return y.to(values.values.dtype)
+        mask = None if task.mask is None else with_four_axes(task.mask)
+        y, _ = PASSES[name].forward(x, Problem(rows, columns, window, *options, mask), False)
+    return y if dtype == given[2].dtype else y.to(given[2].dtype)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, problem: Problem, *x: Any) -> Tensor:
-        y, log_sums, kept = passes.forward(Operands(*x), problem, True)
+        y, log_sums = passes.forward(Operands(*x), problem, True)
         ctx.passes, ctx.problem = passes, problem
-        ctx.save_for_backward(log_sums, *x, *kept)
+        ctx.save_for_backward(y, log_sums, *x)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "this attention route has no second derivative. For create_graph=True, "
-                'run the forward pass under harken.attention_route("grid")'
-            )
-        (log_sums, *saved), count = ctx.saved_tensors, len(Operands._fields)
-        x = Operands(*saved[:count])
-        grads = ctx.passes.backward(grad, x, ctx.problem, log_sums, saved[count:])
-        return None, None, *grads, *[None] * (count - len(grads))
+        y, log_sums, *x = ctx.saved_tensors
+        if needs_plain_backward(grad):
+            return None, None, *plain_gradients(partial(_on_grid, ctx.problem), x, grad)
+        grads = ctx.passes.backward(grad, Operands(*x), ctx.problem, y, log_sums)
+        return None, None, *grads, *[None] * (len(x) - len(grads))
+
+
+def _on_grid(problem: Problem, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    if problem.dropout:
+        raise RuntimeError(
+            "with dropout, this attention route has no second derivative and no batched gradient. "
+            'Run the forward pass under harken.attention_route("grid")'
+        )
+    relative = None if rest[0] is None else Relative(rest[0], rest[1], problem.zero)
+    task = Task(problem.scale, problem.window, problem.align_end, relative)
+    with attention_route("grid"):
+        keys, values = Packed(k, problem.columns), Packed(v, problem.columns)
+        return grid.run(Packed(q, problem.rows), keys, values, task)
 
 
 # A compiled graph must not see the loop over lengths, or it is compiled again for each batch.
@@ -126,16 +140,16 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[Operands, Problem]:
     "harken::attend", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor)"
 )
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return PASSES[arguments[-1]].forward(*_unpack(arguments), False)[:2]
+    return PASSES[arguments[-1]].forward(*_unpack(arguments), True)
 
 
 @torch.library.custom_op(
     "harken::attend_backward",
     mutates_args=(),
-    schema=f"(Tensor grad, Tensor log_sums, {_SCHEMA}) -> Tensor[]",
+    schema=f"(Tensor grad, Tensor y, Tensor log_sums, {_SCHEMA}) -> Tensor[]",
 )
-def _backward(grad: Tensor, log_sums: Tensor, *arguments: Any) -> list[Tensor]:
-    return PASSES[arguments[-1]].backward(grad, *_unpack(arguments), log_sums, ())
+def _backward(grad: Tensor, y: Tensor, log_sums: Tensor, *arguments: Any) -> list[Tensor]:
+    return PASSES[arguments[-1]].backward(grad, *_unpack(arguments), y, log_sums)
 
 
 def empty_results(
@@ -147,7 +161,7 @@ def empty_results(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:_TENSORS])
+    ctx.save_for_backward(*output, *inputs[:_TENSORS])
     ctx.options = inputs[_TENSORS:]
 
 
@@ -159,5 +173,5 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ..
 _forward.register_autograd(_differentiate, setup_context=_save)
 _forward.register_fake(empty_results)
 _backward.register_fake(
-    lambda grad, log_sums, *x: [t.new_empty(t.shape) for t in x[:5] if t is not None]
+    lambda grad, y, log_sums, *x: [t.new_empty(t.shape) for t in x[:5] if t is not None]
 )

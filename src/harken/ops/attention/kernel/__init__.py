@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from harken.ops.attention.operator import (
 )
 from harken.ops.attention.routes import chosen_route
 from harken.ops.attention.task import Task
-from harken.ops.dropout import dropout_threshold
+from harken.ops.dropout_masks import dropout_rule
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WIDTHS = (64, 128)
@@ -51,14 +50,14 @@ def settings(dtype: torch.dtype, width: int, relative: bool) -> dict[str, Any]:
     return {"BLOCK": block, "WIDTH": padded, "RELATIVE": relative, "num_warps": 4, "num_stages": 1}
 
 
-def _forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Tensor, list[Any]]:
+def _forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Tensor]:
     results = empty_results(*x)
     _launch("forward", problem.rows, x, problem, *results)
-    return *results, []
+    return results
 
 
 def _backward(
-    grad: Tensor, x: Operands, problem: Problem, log_sums: Tensor, kept: Sequence[Any]
+    grad: Tensor, x: Operands, problem: Problem, y: Tensor, log_sums: Tensor
 ) -> list[Tensor]:
     grads = [t.new_empty(t.shape) for t in x[:4] if t is not None]
     grads += [] if x.table is None else [log_sums.new_zeros(x.table.shape)]
@@ -74,7 +73,7 @@ def _launch(name: str, side: Layout, x: Operands, problem: Problem, *results: Te
     require("triton", "gpu")
     from harken.ops.attention.kernel import programs
 
-    rows, columns, window, align_end, scale, zero, dropout = problem
+    rows, columns, window, align_end, scale, zero, dropout, _ = problem
     (_, heads, width), value_width, device = x.queries.shape, x.values.shape[2], side.device
     if device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
         raise ValueError(f'attention_route("kernel") needs CUDA tensors, got {device}')
@@ -91,12 +90,8 @@ def _launch(name: str, side: Layout, x: Operands, problem: Problem, *results: Te
     spans = rows.offsets, rows.lengths, columns.offsets, columns.lengths
     left, right = (_FAR if n is None else min(n, _FAR) for n in (window.left, window.right))
     sizes = heads, width, value_width, zero, len(tensors[4]), left, right, window.chunk
-    options = (
-        int(align_end),
-        dropout_threshold(dropout),
-        scale,
-        1 / (1 - dropout) if dropout < 1 else 0.0,
-    )
+    threshold, factor = dropout_rule(dropout)
+    options = int(align_end), threshold, scale, factor
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         getattr(programs, name)[grid](
             *tensors, *seeds, torch.stack(spans, 1), *results, *sizes, *options, **constants

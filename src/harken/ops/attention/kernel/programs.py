@@ -95,7 +95,7 @@ def _scores(
 
 @triton.jit
 def _dropped(x, query_seeds, key_seeds, threshold, gain):
-    """The hash of `harken.ops.dropout`. Without dropout the threshold is the least integer."""
+    """The hash of `harken.ops.dropout_masks`. Without dropout, the threshold lets all pass."""
     return tl.where(query_seeds[:, None] * key_seeds[None, :] >= threshold, x * gain, 0.0)
 
 

@@ -1,0 +1,41 @@
+"""CPU kernels, written in Python and compiled by Numba.
+
+Each module pairs its kernels with functions on tensors that launch them. Those trust the shapes
+that they are given, so the operations in `harken.ops` check them first. A module is imported, and
+Numba with it, when it is first used as an attribute of this package.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from harken.core.torch_internals import has_memory, parallel_for
+from harken.ops.dispatch import is_plain_cpu
+
+if TYPE_CHECKING:
+    from harken.ops.cpu import attention, convolution, norm, pointwise, products, recurrence
+
+__all__ = ["attention", "convolution", "norm", "pointwise", "products", "recurrence"]
+
+ENABLED = parallel_for is not None and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
+DTYPES = (torch.float32, torch.bfloat16)
+
+
+def takes(*tensors: Tensor | None) -> bool:
+    """Whether kernels may read these: plain tensors on the CPU, of a type that they know."""
+    given = [x for x in tensors if x is not None]
+    if not (ENABLED and is_plain_cpu(*given)):
+        return False
+    for x in given:  # noqa: SIM110 (a generator would take twice as long)
+        if x.dtype not in DTYPES or not has_memory(x):
+            return False
+    return True
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

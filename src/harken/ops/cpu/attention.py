@@ -1,0 +1,412 @@
+"""Attention in linear memory, forward and backward (Dao et al., 2022).
+
+A job is one head of up to ``PART`` queries of one item. It lays out the keys that those see,
+``KEYS`` at a time, and scores ``BLOCK`` queries at a time against them. The order of its sums
+depends on its item alone, so an item gets the same bits in any batch and on any number of threads.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from harken.ops.attention.operator import Operands, Problem
+from harken.ops.cpu.compiler import Integers, Kernel, inlined
+from harken.ops.cpu.matrices import (
+    add_outer_products,
+    below,
+    copy,
+    fill,
+    multiply,
+    scratch,
+    take,
+    transpose,
+    whole_vectors,
+)
+from harken.ops.cpu.vectors import (
+    LANES,
+    Matrix,
+    block,
+    claim,
+    element,
+    exp,
+    fma,
+    kept,
+    largest,
+    maximum,
+    scalar,
+    splat,
+    strided,
+    total,
+    where,
+)
+from harken.ops.dropout_masks import dropout_rule
+from harken.ops.rounding import empty_with_room
+
+PART, KEYS, BLOCK = 192, 256, 24
+# Room on both sides of the scores, for the ends of the relative term's band.
+MARGIN = (BLOCK + 15) // 16 * 16
+_FAR = 1 << 40
+
+
+class Window(NamedTuple):
+    left: int
+    right: int
+    chunk: int
+    keys: int
+
+
+@inlined
+def _seen(window: Window, time: int, rows: int) -> tuple[int, int]:
+    """The first key that any of these queries sees, and the key after the last."""
+    first, last = time, time + rows - 1
+    if window.chunk > 1:
+        first, last = first - first % window.chunk, last - last % window.chunk
+    return max(first - window.left, 0), min(last + window.chunk + window.right, window.keys)
+
+
+@inlined
+def _head(x: Matrix, row: int, head: int, heads: int) -> Matrix:
+    width = x.width // heads
+    return block(x, row, head * width, width)
+
+
+@inlined
+def _by_distance(scores: Matrix, rows: int) -> Matrix:
+    """View scores by key as scores by distance: each row begins one column further right."""
+    return strided(block(scores, 0, 1 - rows, scores.width + rows - 1), scores.stride + 1)
+
+
+@inlined
+def _hide(scores: Matrix, window: Window, time: int, rows: int, key: int) -> None:
+    """Set what queries from ``time`` on do not see of keys from ``key`` on to minus infinity."""
+    end = whole_vectors(scores.width)
+    for row in range(rows):
+        first, stop = _seen(window, time + row, 1)
+        first, stop = min(first - key, end), max(min(stop - key, scores.width), 0)
+        if first > 0:
+            fill(block(scores, row, 0, first), 1, -math.inf)
+        if stop < end:
+            fill(block(scores, row, stop, end - stop), 1, -math.inf)
+
+
+@inlined
+def _weigh(scores: Matrix, sums: Matrix, stats: Matrix, rows: int) -> None:
+    """Turn scores into weights under each row's running maximum, and rescale what it has summed."""
+    for row in range(rows):
+        top = before = stats[row, 0]
+        for key in range(0, scores.width, LANES):
+            top = maximum(scores[row, key], top)
+        stats[row, 0] = top = largest(top)
+        decay = exp(before - top)
+        stats[row, LANES] = stats[row, LANES] * decay
+        for column in range(0, sums.width, LANES):
+            sums[row, column] = sums[row, column] * decay
+    for row in range(rows):
+        top, mass = stats[row, 0], stats[row, LANES]
+        for key in range(0, scores.width, LANES):
+            scores[row, key] = weights = exp(scores[row, key] - top)
+            mass += weights
+        stats[row, LANES] = mass
+
+
+@Kernel
+def attend(
+    thread: int,
+    _: int,
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    relative_q: Matrix,
+    table: Matrix,
+    query_seeds: Matrix,
+    key_seeds: Matrix,
+    parts: Integers,
+    count: int,
+    heads: int,
+    left: int,
+    right: int,
+    chunk: int,
+    zero: int,
+    scale: float,
+    threshold: int,
+    factor: float,
+    counter: Integers,
+    room: Matrix,
+    mask: Matrix,
+    mask_item: int,
+    mask_head: int,
+    y: Matrix,
+    log_sums: Matrix,
+) -> None:
+    width, value_width = q.width // heads, v.width // heads
+    queries, room = take(below(room, thread), PART, width)
+    relative_queries, room = take(room, PART, width)
+    sums, room = take(room, PART, whole_vectors(value_width))
+    stats, room = take(room, PART, 2 * LANES)
+    keys, room = take(room, width, KEYS)
+    values, room = take(room, KEYS, value_width)
+    band, room = take(room, width, KEYS + PART)
+    margined, room = take(room, BLOCK, KEYS + 2 * MARGIN)
+    while True:
+        job = claim(counter)
+        if job >= count * heads:
+            break
+        part, head = 7 * (job // heads), job % heads
+        item, start, query, size = parts[part], parts[part + 1], parts[part + 2], parts[part + 3]
+        time, first_key = parts[part + 4], parts[part + 5]
+        window = Window(left, right, chunk, parts[part + 6])
+        copy(queries, _head(q, query, head, heads), size, scale)
+        copy(relative_queries, _head(relative_q, query, head, heads), size, scale)
+        fill(sums, size, 0.0)
+        fill(block(stats, 0, 0, LANES), size, -3e38)
+        fill(block(stats, 0, LANES, LANES), size, 0.0)
+        begin, end = _seen(window, time, size)
+        for key in range(begin, end, KEYS):
+            laid = min(KEYS, end - key)
+            transpose(keys, _head(k, first_key + key, head, heads), laid)
+            copy(values, _head(v, first_key + key, head, heads), laid, 1.0)
+            transpose(
+                band, _head(table, zero + key - time - size + 1, head, heads), laid + size - 1
+            )
+            for row in range(0, size, BLOCK):
+                rows = min(BLOCK, size - row)
+                first, stop = _seen(window, time + row, rows)
+                first, stop = max(first - key, 0) // LANES * LANES, min(stop - key, laid)
+                if first >= stop:
+                    continue
+                scores = block(margined, 0, MARGIN, stop - first)
+                multiply(scores, below(queries, row), block(keys, 0, first, KEYS), rows, False)
+                if table.width:
+                    distances = block(band, 0, first + size - row - rows, KEYS)
+                    terms = _by_distance(scores, rows)
+                    multiply(terms, below(relative_queries, row), distances, rows, True)
+                _hide(scores, window, time + row, rows, key + first)
+                weights = block(scores, 0, 0, whole_vectors(scores.width))
+                for r in range(rows if mask.width else 0):
+                    column = item * mask_item + head * mask_head + key + first
+                    shown = block(mask, start + row + r, column, scores.width)
+                    for j in range(0, scores.width, LANES):
+                        weights[r, j] = where(shown[0, j] > 0, weights[r, j], -math.inf)
+                _weigh(weights, below(sums, row), below(stats, row), rows)
+                for r in range(rows if key_seeds.width else 0):
+                    seed = element(query_seeds, query + row + r, head)
+                    seeds = block(key_seeds, head, first_key + key + first, scores.width)
+                    for j in range(0, scores.width, LANES):
+                        weights[r, j] = where(kept(seed, seeds[0, j], threshold), weights[r, j], 0)
+                multiply(below(sums, row), scores, below(values, first), rows, True)
+        out = _head(y, query, head, heads)
+        for row in range(size):
+            mass = maximum(1e-30, total(stats[row, LANES]))
+            share = factor / mass
+            for column in range(0, value_width, LANES):
+                out[row, column] = sums[row, column] * share
+            if log_sums.width:
+                block(log_sums, query, head, 1)[row, 0] = stats[row, 0] + math.log(scalar(mass))
+
+
+@Kernel
+def attend_backward(
+    thread: int,
+    _: int,
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    relative_q: Matrix,
+    table: Matrix,
+    query_seeds: Matrix,
+    key_seeds: Matrix,
+    parts: Integers,
+    count: int,
+    heads: int,
+    left: int,
+    right: int,
+    chunk: int,
+    zero: int,
+    scale: float,
+    threshold: int,
+    factor: float,
+    counter: Integers,
+    room: Matrix,
+    groups: int,
+    distances: int,
+    y: Matrix,
+    log_sums: Matrix,
+    grad: Matrix,
+    grad_q: Matrix,
+    grad_k: Matrix,
+    grad_v: Matrix,
+    grad_relative_q: Matrix,
+    grad_table: Matrix,
+) -> None:
+    """A job is one head of a group of items, and is alone in adding to its gradients."""
+    width, value_width = q.width // heads, v.width // heads
+    queries, room = take(below(room, thread), PART, width)
+    relative_queries, room = take(room, PART, width)
+    grads, room = take(room, PART, value_width)
+    means, room = take(room, PART, LANES)
+    keys, room = take(room, width, KEYS)
+    key_rows, room = take(room, KEYS, width)
+    values, room = take(room, value_width, KEYS)
+    band, room = take(room, width, KEYS + PART)
+    band_rows, room = take(room, KEYS + PART, width)
+    margined, room = take(room, BLOCK, KEYS + 2 * MARGIN)
+    grad_margined, room = take(room, BLOCK, KEYS + 2 * MARGIN)
+    fill(grad_margined, BLOCK, 0.0)
+    while True:
+        job = claim(counter)
+        if job >= groups * heads:
+            break
+        group, head, rank = job // heads, job % heads, -1
+        for part in range(0, 7 * count, 7):
+            rank += parts[part + 1] == 0
+            if rank % groups != group:
+                continue
+            query, size = parts[part + 2], parts[part + 3]
+            time, first_key = parts[part + 4], parts[part + 5]
+            window = Window(left, right, chunk, parts[part + 6])
+            copy(queries, _head(q, query, head, heads), size, scale)
+            copy(relative_queries, _head(relative_q, query, head, heads), size, scale)
+            copy(grads, _head(grad, query, head, heads), size, 1.0)
+            out = _head(y, query, head, heads)
+            for row in range(size):
+                mean = splat(0)
+                for column in range(0, value_width, LANES):
+                    mean = fma(grads[row, column], out[row, column], mean)
+                means[row, 0] = total(mean)
+            begin, end = _seen(window, time, size)
+            for key in range(begin, end, KEYS):
+                laid, nearest = min(KEYS, end - key), zero + key - time - size + 1
+                transpose(keys, _head(k, first_key + key, head, heads), laid)
+                copy(key_rows, _head(k, first_key + key, head, heads), laid, scale)
+                transpose(values, _head(v, first_key + key, head, heads), laid)
+                transpose(band, _head(table, nearest, head, heads), laid + size - 1)
+                copy(band_rows, _head(table, nearest, head, heads), laid + size - 1, scale)
+                for row in range(0, size, BLOCK):
+                    rows = min(BLOCK, size - row)
+                    first, stop = _seen(window, time + row, rows)
+                    first, stop = max(first - key, 0) // LANES * LANES, min(stop - key, laid)
+                    if first >= stop:
+                        continue
+                    scores = block(margined, 0, MARGIN, stop - first)
+                    grad_scores = block(grad_margined, 0, MARGIN, stop - first)
+                    offset, key_row = first + size - row - rows, first_key + key + first
+                    multiply(scores, below(queries, row), block(keys, 0, first, KEYS), rows, False)
+                    if table.width:
+                        terms, panel = _by_distance(scores, rows), block(band, 0, offset, KEYS)
+                        multiply(terms, below(relative_queries, row), panel, rows, True)
+                    _hide(scores, window, time + row, rows, key + first)
+                    panel = block(values, 0, first, KEYS)
+                    multiply(grad_scores, below(grads, row), panel, rows, False)
+                    seeds = block(key_seeds, head, key_row, scores.width)
+                    for r in range(rows):
+                        log_sum, mean = element(log_sums, query + row + r, head), means[row + r, 0]
+                        for j in range(0, scores.width, LANES):
+                            weights, gain = exp(scores[r, j] - log_sum), splat(factor)
+                            if key_seeds.width:
+                                seed = element(query_seeds, query + row + r, head)
+                                gain = where(kept(seed, seeds[0, j], threshold), gain, 0)
+                            scores[r, j] = weights * gain
+                            grad_scores[r, j] = weights * (grad_scores[r, j] * gain - mean)
+                    target = _head(grad_v, key_row, head, heads)
+                    add_outer_products(target, scores, below(grads, row), rows)
+                    target = _head(grad_k, key_row, head, heads)
+                    add_outer_products(target, grad_scores, below(queries, row), rows)
+                    target = _head(grad_q, query + row, head, heads)
+                    multiply(target, grad_scores, below(key_rows, first), rows, True)
+                    if table.width:
+                        fill(block(grad_scores, 0, scores.width, MARGIN), rows, 0.0)
+                        terms = _by_distance(grad_scores, rows)
+                        target = _head(grad_relative_q, query + row, head, heads)
+                        multiply(target, terms, below(band_rows, offset), rows, True)
+                        target = _head(
+                            grad_table, group * distances + nearest + offset, head, heads
+                        )
+                        add_outer_products(target, terms, below(relative_queries, row), rows)
+
+
+def forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Tensor]:
+    """The output and, if ``keep``, the log-sums."""
+    (rows, heads, value_width), dtype = (*x.queries.shape[:2], x.values.shape[2]), x.values.dtype
+    y = empty_with_room((rows, heads, value_width), dtype)
+    log_sums = y.new_empty((rows if keep else 0, heads), dtype=torch.float32)
+    width = max(x.queries.shape[2], value_width)
+    shapes = [(PART, width)] * 3 + [(PART, 2 * LANES), (width, KEYS), (KEYS, width)]
+    shapes += [(width, KEYS + PART), (BLOCK, KEYS + 2 * MARGIN)]
+    mask, steps = None, (0, 0)
+    if problem.mask is not None:
+        # As a matrix with a row for each query, and with items and heads side by side.
+        shown = problem.mask.expand(-1, -1, -1, max(problem.columns.longest, problem.mask.shape[3]))
+        shown = shown.contiguous().view(torch.uint8)
+        shown = shown.expand(problem.rows.batch_size, x.queries.shape[1], -1, -1)
+        mask, steps = (
+            shown[0, 0].expand(max(problem.rows.longest, shown.shape[2]), -1),
+            shown.stride()[:2],
+        )
+    results = y.flatten(1), log_sums if keep else None
+    attend(*_arguments(x, problem, shapes), mask, *steps, *results)
+    return y, log_sums
+
+
+def backward(
+    grad: Tensor, x: Operands, problem: Problem, y: Tensor, log_sums: Tensor
+) -> list[Tensor]:
+    """The gradients of queries, keys, values and, if given, the relative term's two."""
+    (_, heads, width), threads = x.queries.shape, torch.get_num_threads()
+    width = max(width, x.values.shape[2])
+    shapes = [(PART, width)] * 3 + [(PART, LANES), (KEYS, width), (KEYS + PART, width)]
+    shapes += [(width, KEYS), (BLOCK, KEYS + 2 * MARGIN)] * 2 + [(width, KEYS + PART)]
+    groups = min(threads // math.gcd(threads, heads), problem.rows.batch_size) or 1
+    grads = [log_sums.new_zeros(t.shape) for t in x[:4] if t is not None]
+    targets: list[Tensor | None] = [t.flatten(1) for t in grads]
+    if x.table is None:
+        targets += [None, None]
+    else:
+        tables = log_sums.new_zeros(groups, *x.table.shape)
+        targets.append(tables.flatten(2).flatten(0, 1))
+    sizes = groups, 0 if x.table is None else x.table.shape[0]
+    results = y.flatten(1), log_sums, grad.flatten(1)
+    attend_backward(*_arguments(x, problem, shapes), *sizes, *results, *targets)
+    if x.table is not None:
+        grads.append(tables[0] if groups == 1 else tables.sum(0))
+    return [t.to(y.dtype) for t in grads]
+
+
+def _arguments(x: Operands, problem: Problem, shapes: list[tuple[int, int]]) -> tuple[object, ...]:
+    """The threads, their work, and the arguments that both kernels begin with."""
+    rows, columns, window = problem[:3]
+    key = "parts", columns.sizes, columns.pitch, problem.align_end
+    parts = rows.cached(key, lambda: _parts(problem))
+    heads, count = x.queries.shape[1], parts.shape[0]
+    threads = min(torch.get_num_threads(), count * heads) or 1
+    matrices = [None if t is None else t.flatten(1) for t in x[:5]]
+    seeds = None, None
+    if x.query_seeds is not None and x.key_seeds is not None:
+        seeds = x.query_seeds.flatten(1), x.key_seeds.flatten(1).T
+    left, right = (_FAR if n is None else min(n, _FAR) for n in (window.left, window.right))
+    sizes = count, heads, left, right, min(window.chunk, _FAR), problem.zero
+    numbers = float(problem.scale), *dropout_rule(problem.dropout)
+    work = x.queries.numel() * columns.longest // 4 + x.keys.numel()
+    memory = torch.zeros(1, dtype=torch.int64, device="cpu"), scratch(threads, *shapes)
+    return threads, work, *matrices, *seeds, parts, *sizes, *numbers, *memory
+
+
+def _parts(problem: Problem) -> Tensor:
+    """Seven numbers for each part, the largest items first.
+
+    They are its item, its place in that, its first row, its queries, the time of the first, and the
+    item's first row and number of keys.
+    """
+    rows, columns = problem[:2]
+    items, row, key = [], 0, 0
+    for item, (queries, keys) in enumerate(zip(rows.sizes, columns.sizes, strict=True)):
+        items.append((queries * keys, item, row, queries, key, keys))
+        row, key = row + queries, key + (keys if columns.pitch is None else columns.pitch)
+    parts = []
+    for _, item, row, queries, key, keys in sorted(items, reverse=True):
+        time = keys - queries if problem.align_end else 0
+        for start in range(0, queries, PART):
+            size = min(PART, queries - start)
+            parts.append((item, start, row + start, size, time + start, key, keys))
+    return torch.tensor(parts, dtype=torch.int64, device="cpu")

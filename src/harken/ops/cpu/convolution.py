@@ -1,0 +1,133 @@
+"""Depthwise convolution over packed items."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from harken.ops.cpu.compiler import Integers, Kernel, inlined
+from harken.ops.cpu.functions import optional
+from harken.ops.cpu.vectors import LANES, Matrix, fma
+from harken.ops.rounding import empty_with_room
+
+# The channels of a job. Its four vectors keep as many sums in flight.
+_CHANNELS = 4 * LANES
+_ROWS = 64
+
+
+class Reach(NamedTuple):
+    """The taps before the present frame, the window's right edge and chunk, and the padding."""
+
+    past: int
+    right: int
+    chunk: int
+    reflect: bool
+
+
+@inlined
+def _times(reach: Reach, taps: int, time: int, length: int) -> tuple[int, int]:
+    """The first time that a frame's taps read, and the time after the last."""
+    first, stop = time - reach.past, time - reach.past + taps
+    if reach.reflect:
+        return first, stop
+    edge = time - time % reach.chunk + reach.chunk + reach.right
+    return max(first, 0), min(stop, edge, length)
+
+
+@inlined
+def _reflected(time: int, length: int) -> int:
+    if 0 <= time < length:
+        return time
+    period = max(2 * length - 2, 1)
+    return min(abs(time) % period, period - abs(time) % period)
+
+
+@Kernel
+def convolve(
+    first: int,
+    end: int,
+    x: Matrix,
+    weight: Matrix,
+    taps: int,
+    bounds: Integers,
+    past: int,
+    right: int,
+    chunk: int,
+    reflect: bool,
+    bias: Matrix,
+    y: Matrix,
+) -> None:
+    reach, item = Reach(past, right, chunk, reflect), 0
+    for top in range(first, end, _ROWS):
+        while bounds[item + 1] <= top:
+            item += 1
+        for c0 in range(0, x.width, _CHANNELS):
+            c1, c2, c3, own = c0 + LANES, c0 + 2 * LANES, c0 + 3 * LANES, item
+            for row in range(top, min(top + _ROWS, end)):
+                while bounds[own + 1] <= row:
+                    own += 1
+                start, length = bounds[own], bounds[own + 1] - bounds[own]
+                y0, y1 = optional(bias, 0, c0, 0), optional(bias, 0, c1, 0)
+                y2, y3 = optional(bias, 0, c2, 0), optional(bias, 0, c3, 0)
+                for time in range(*_times(reach, taps, row - start, length)):
+                    source, tap = start + _reflected(time, length), time - row + start + past
+                    y0 = fma(x[source, c0], weight[tap, c0], y0)
+                    y1 = fma(x[source, c1], weight[tap, c1], y1)
+                    y2 = fma(x[source, c2], weight[tap, c2], y2)
+                    y3 = fma(x[source, c3], weight[tap, c3], y3)
+                y[row, c0], y[row, c1], y[row, c2], y[row, c3] = y0, y1, y2, y3
+
+
+@Kernel
+def convolve_backward(
+    first: int,
+    end: int,
+    x: Matrix,
+    weight: Matrix,
+    taps: int,
+    bounds: Integers,
+    past: int,
+    right: int,
+    chunk: int,
+    reflect: bool,
+    items: int,
+    grad: Matrix,
+    grad_x: Matrix,
+    grad_weight: Matrix,
+) -> None:
+    """A job is a vector of channels, and is alone in adding to their gradients."""
+    reach = Reach(past, right, chunk, reflect)
+    for item in range(items):
+        start, length = bounds[item], bounds[item + 1] - bounds[item]
+        for column in range(first * LANES, end * LANES, LANES):
+            for row in range(start, start + length):
+                passed = grad[row, column]
+                for time in range(*_times(reach, taps, row - start, length)):
+                    source, tap = start + _reflected(time, length), time - row + start + past
+                    grad_x[source, column] = fma(
+                        passed, weight[tap, column], grad_x[source, column]
+                    )
+                    grad_weight[tap, column] = fma(
+                        passed, x[source, column], grad_weight[tap, column]
+                    )
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, bounds: Tensor, reach: Reach) -> Tensor:
+    """``bounds`` has each item's first row, and then the number of rows."""
+    (rows, channels), taps = x.shape, weight.shape[2]
+    y = empty_with_room(x.shape, x.dtype)
+    convolve(rows, channels * taps // 4, x, weight[:, 0].T, taps, bounds, *reach, bias, y)
+    return y
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bounds: Tensor, reach: Reach
+) -> tuple[Tensor, Tensor]:
+    """The gradients of ``x`` and the weight."""
+    (rows, channels), taps = x.shape, weight.shape[2]
+    grad_x = empty_with_room(x.shape, torch.float32).zero_()
+    grad_weight = grad_x.new_zeros(taps, channels)
+    operands = x, weight[:, 0].T, taps, bounds, *reach, len(bounds) - 1
+    jobs = -(-channels // LANES)
+    convolve_backward(jobs, rows * taps * LANES, *operands, grad, grad_x, grad_weight)
+    return grad_x, grad_weight.T.reshape(-1).view(weight.shape)

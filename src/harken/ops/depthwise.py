@@ -1,0 +1,64 @@
+"""The CPU's route for a convolution of each channel alone."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harken.core.devices import integers
+from harken.core.packed import Packed
+from harken.core.window import Window
+from harken.ops import cpu
+from harken.ops.dispatch import needs_gradient, needs_plain_backward, plain_gradients
+
+
+def suits_depthwise(x: Packed, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        cpu.takes(x.values, weight, bias)
+        and (x.values.dim(), weight.dim()) == (2, 3)
+        and weight.shape[:2] == (x.values.shape[1], 1)
+        and (bias is None or bias.shape == weight.shape[:1])
+        and x.values.shape[0] == sum(x.layout.sizes) > 0
+        and weight.numel() > 0
+    )
+
+
+def convolve_depthwise(
+    x: Packed,
+    weight: Tensor,
+    bias: Tensor | None,
+    past: int,
+    window: Window,
+    reflect: bool,
+    plain: Callable[..., Tensor],
+) -> Packed:
+    """As `convolve`. ``plain`` gives the same result from the three tensors."""
+    layout, rows = x.layout, x.values.shape[0]
+    bounds = layout.cached(
+        "bounds", lambda: integers([0, *accumulate(layout.sizes)], layout.device)
+    )
+    right = rows if window.right is None else min(window.right, rows)
+    reach = cpu.convolution.Reach(
+        past, right, min(window.chunk, rows), reflect and window.right is None
+    )
+    if needs_gradient(x.values, weight, bias):
+        return Packed(_Depthwise.apply(x.values, weight, bias, bounds, reach, plain), layout)
+    return Packed(cpu.convolution.forward(x.values, weight, bias, bounds, reach), layout)
+
+
+class _Depthwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        *ctx.options, ctx.plain = rest
+        return cpu.convolution.forward(x, weight, bias, *ctx.options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias = ctx.saved_tensors
+        if needs_plain_backward(grad):
+            return *plain_gradients(ctx.plain, (x, weight, bias), grad), None, None, None
+        grads = cpu.convolution.backward(grad, x, weight, *ctx.options)
+        return *grads, None if bias is None else grad.sum(0, dtype=bias.dtype), None, None, None

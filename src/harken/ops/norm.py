@@ -1,0 +1,82 @@
+"""Layer normalisation, with the residual sum before it or the activation after it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harken.ops import cpu, pointwise
+from harken.ops.dispatch import needs_gradient, needs_plain_backward, plain_gradients
+from harken.ops.dropout_masks import NO_MASK, Mask, draw_mask
+
+
+class LayerNorm(NamedTuple):
+    """The parts of a `torch.nn.LayerNorm` over the last axis."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+def normalize(x: Tensor, norm: LayerNorm, activation: str = "identity") -> Tensor:
+    """Normalise each frame, and apply one of `ACTIVATIONS`."""
+    if not _suits_kernel(x, None, norm):
+        return _plain(x, *norm, activation)
+    return _fused(x, None, norm, NO_MASK, activation)[1]
+
+
+def add_and_normalize(
+    x: Tensor, branch: Tensor, norm: LayerNorm, dropout: float = 0.0, weight: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Return ``x + weight * dropout(branch)``, and the norm of that."""
+    if not _suits_kernel(x, branch, norm):
+        sums = x.add(pointwise.dropout(branch, dropout), alpha=weight)
+        return sums, _plain(sums, *norm, "identity")
+    return _fused(x, branch, norm, draw_mask(*x.shape, dropout, weight), "identity")
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, activation: str) -> Tensor:
+    return pointwise.ACTIVATIONS[activation](F.layer_norm(x, weight.shape, weight, bias, eps))
+
+
+def _suits_kernel(x: Tensor, branch: Tensor | None, norm: LayerNorm) -> bool:
+    weight, bias, _ = norm
+    return (
+        cpu.takes(x, branch, weight, bias)
+        and len(shape := x.shape) == 2
+        and 0 not in shape
+        and weight.shape == shape[1:]
+        and (bias is None or bias.shape == weight.shape)
+        and (branch is None or branch.shape == shape)
+    )
+
+
+def _fused(
+    x: Tensor, branch: Tensor | None, norm: LayerNorm, mask: Mask, activation: str
+) -> tuple[Tensor, Tensor]:
+    run = _AddNorm.apply if needs_gradient(x, branch, *norm[:2]) else cpu.norm.forward
+    return run(x, branch, norm.weight, norm.bias, mask, float(norm.eps), activation)
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, branch: Tensor | None, *rest: Any) -> tuple[Any, Tensor]:
+        sums, y = cpu.norm.forward(x, branch, *rest)
+        ctx.save_for_backward(sums, *rest[:2])
+        ctx.branch_dtype, ctx.options = None if branch is None else branch.dtype, rest[2:]
+        ctx.set_materialize_grads(False)
+        return None if branch is None else sums, y
+
+    @staticmethod
+    def backward(ctx: Any, grad_sums: Any, grad_y: Tensor | None) -> tuple[Tensor | None, ...]:
+        (sums, *affine), (mask, *options) = ctx.saved_tensors, ctx.options
+        if grad_y is not None and not needs_plain_backward(grad_sums, grad_y):
+            operands = sums, ctx.branch_dtype, *affine, *ctx.options
+            return *cpu.norm.backward((grad_sums, grad_y), *operands), None, None, None
+        grad, grads = grad_sums, [None, None]
+        if grad_y is not None:
+            own, *grads = plain_gradients(lambda *x: _plain(*x, *options), (sums, *affine), grad_y)
+            grad = own if grad is None else grad + own
+        grad_branch = None if ctx.branch_dtype is None or grad is None else mask.apply(grad)
+        return grad, grad_branch, *grads, None, None, None
