@@ -25,7 +25,7 @@ from benchmarks.harness import machine
 Transcribe = Callable[[list[Path]], list[str]]
 
 # Contenders take turns on groups of this many files, so that all meet the same machine.
-GROUP = 30
+GROUP = 20
 
 
 def ours(name: str, prepare: Callable[[Any], Any]) -> Transcribe:
@@ -94,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("name")
+    parser.add_argument("--only", default="", help="run the contenders with this in their name")
     options, normalize = parser.parse_args(), EnglishTextNormalizer()
     lines = (options.folder / "transcripts.tsv").read_text("utf-8").splitlines()
     names, said = zip(*(line.split("\t") for line in lines), strict=True)
@@ -108,7 +109,7 @@ def main() -> None:
             makers["faster-whisper, int8"] = partial(faster_whisper, name, Path(scratch), "int8")
         makers["harken, frozen"] = partial(ours, name, harken.freeze)
         makers["harken, int8"] = partial(ours, name, harken.quantize)
-        contenders = {label: make() for label, make in makers.items()}
+        contenders = {label: make() for label, make in makers.items() if options.only in label}
     seconds, heard = dict.fromkeys(contenders, 0.0), {label: [] for label in contenders}
     for first in range(0, len(files), GROUP):
         for label, transcribe in contenders.items():

@@ -1,5 +1,6 @@
 """The CPU's route for a convolution of each channel alone."""
 
+from array import array
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harken.core.devices import integers
 from harken.core.packed import Packed
 from harken.core.window import Window
 from harken.ops import cpu
@@ -21,7 +21,8 @@ def suits_depthwise(x: Packed, weight: Tensor, bias: Tensor | None) -> bool:
         and weight.shape[:2] == (x.values.shape[1], 1)
         and (bias is None or bias.shape == weight.shape[:1])
         and x.values.shape[0] == sum(x.layout.sizes) > 0
-        and weight.numel() > 0
+        and 0 < weight.shape[2] <= cpu.convolution.MOST_TAPS
+        and weight.shape[0] > 0
     )
 
 
@@ -36,9 +37,7 @@ def convolve_depthwise(
 ) -> Packed:
     """As `convolve`. ``plain`` gives the same result from the three tensors."""
     layout, rows = x.layout, x.values.shape[0]
-    bounds = layout.cached(
-        "bounds", lambda: integers([0, *accumulate(layout.sizes)], layout.device)
-    )
+    bounds = layout.cached("bounds", lambda: array("q", [0, *accumulate(layout.sizes)]))
     right = rows if window.right is None else min(window.right, rows)
     reach = cpu.convolution.Reach(
         past, right, min(window.chunk, rows), reflect and window.right is None

@@ -21,7 +21,7 @@ from harken.core.torch_internals import (
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PLAIN = (Tensor, nn.Parameter)
+PLAIN = (Tensor, nn.Parameter)
 
 
 def is_plain_cpu(*tensors: Tensor, watched: bool = False) -> bool:
@@ -37,9 +37,16 @@ def is_plain(*tensors: Tensor, watched: bool = False) -> bool:
     if torch.compiler.is_compiling():
         return False
     for x in tensors:
-        if type(x) not in _PLAIN or x.is_cpu != tensors[0].is_cpu:
+        if type(x) not in PLAIN or x.is_cpu != tensors[0].is_cpu:
             return False
     return not is_transformed() and (watched or not has_dispatch_mode()) and not is_jit_tracing()
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a transform or a dispatch mode must see each operator."""
+    return (
+        torch.compiler.is_compiling() or is_transformed() or has_dispatch_mode() or is_jit_tracing()
+    )
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -68,10 +68,15 @@ def _integer_product(
 
 def _multiply_codes(codes: Tensor, zero: int, weight: Tensor, scale: Tensor) -> Tensor:
     """``(codes - zero) @ (weight * scale).T`` for uint8 codes and a prepacked int8 weight."""
-    zeros = torch.zeros(len(scale), dtype=torch.long, device="cpu")
+    zeros = _zero_points(scale.shape[0])
     return torch_internals.int8_product(
         codes, 1.0, zero, weight, scale, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _zero_points(outputs: int) -> Tensor:
+    return torch.zeros(outputs, dtype=torch.long, device="cpu")
 
 
 @functools.cache

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from harken.core.torch_internals import has_memory, parallel_for
-from harken.ops.dispatch import is_plain_cpu
+from harken.ops.dispatch import PLAIN, is_watched
 
 if TYPE_CHECKING:
     from harken.ops.cpu import attention, convolution, norm, pointwise, products, recurrence
@@ -26,11 +26,12 @@ DTYPES = (torch.float32, torch.bfloat16)
 
 def takes(*tensors: Tensor | None) -> bool:
     """Whether kernels may read these: plain tensors on the CPU, of a type that they know."""
-    given = [x for x in tensors if x is not None]
-    if not (ENABLED and is_plain_cpu(*given)):
+    if not ENABLED or is_watched():
         return False
-    for x in given:  # noqa: SIM110 (a generator would take twice as long)
-        if x.dtype not in DTYPES or not has_memory(x):
+    for x in tensors:
+        if not (
+            x is None or (type(x) in PLAIN and x.dtype in DTYPES and x.is_cpu and has_memory(x))
+        ):
             return False
     return True
 

@@ -6,7 +6,8 @@ depends on its item alone, so an item gets the same bits in any batch and on any
 """
 
 import math
-from typing import NamedTuple
+from array import array
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,12 @@ from torch import Tensor
 from harken.ops.attention.operator import Operands, Problem
 from harken.ops.cpu.compiler import Integers, Kernel, inlined
 from harken.ops.cpu.matrices import (
-    add_outer_products,
     below,
     copy,
     fill,
     multiply,
+    multiply_transposed,
+    outer_products,
     scratch,
     take,
     transpose,
@@ -27,6 +29,7 @@ from harken.ops.cpu.matrices import (
 from harken.ops.cpu.vectors import (
     LANES,
     Matrix,
+    as_floats,
     block,
     claim,
     element,
@@ -47,6 +50,8 @@ from harken.ops.rounding import empty_with_room
 PART, KEYS, BLOCK = 192, 256, 24
 # Room on both sides of the scores, for the ends of the relative term's band.
 MARGIN = (BLOCK + 15) // 16 * 16
+# Up to this many queries read keys and values where they lie.
+FEW_QUERIES = 6
 _FAR = 1 << 40
 
 
@@ -134,6 +139,7 @@ def attend(
     factor: float,
     counter: Integers,
     room: Matrix,
+    few_queries: int,
     mask: Matrix,
     mask_item: int,
     mask_head: int,
@@ -159,14 +165,18 @@ def attend(
         window = Window(left, right, chunk, parts[part + 6])
         copy(queries, _head(q, query, head, heads), size, scale)
         copy(relative_queries, _head(relative_q, query, head, heads), size, scale)
+        in_place = size <= few_queries
         fill(sums, size, 0.0)
         fill(block(stats, 0, 0, LANES), size, -3e38)
         fill(block(stats, 0, LANES, LANES), size, 0.0)
         begin, end = _seen(window, time, size)
         for key in range(begin, end, KEYS):
             laid = min(KEYS, end - key)
-            transpose(keys, _head(k, first_key + key, head, heads), laid)
-            copy(values, _head(v, first_key + key, head, heads), laid, 1.0)
+            key_rows = _head(k, first_key + key, head, heads)
+            value_rows = _head(v, first_key + key, head, heads)
+            if not in_place:
+                transpose(keys, key_rows, laid)
+                copy(values, value_rows, laid, 1.0)
             transpose(
                 band, _head(table, zero + key - time - size + 1, head, heads), laid + size - 1
             )
@@ -177,7 +187,10 @@ def attend(
                 if first >= stop:
                     continue
                 scores = block(margined, 0, MARGIN, stop - first)
-                multiply(scores, below(queries, row), block(keys, 0, first, KEYS), rows, False)
+                if in_place:
+                    multiply_transposed(scores, queries, as_floats(below(key_rows, first)), rows)
+                else:
+                    multiply(scores, below(queries, row), block(keys, 0, first, KEYS), rows, False)
                 if table.width:
                     distances = block(band, 0, first + size - row - rows, KEYS)
                     terms = _by_distance(scores, rows)
@@ -195,7 +208,8 @@ def attend(
                     seeds = block(key_seeds, head, first_key + key + first, scores.width)
                     for j in range(0, scores.width, LANES):
                         weights[r, j] = where(kept(seed, seeds[0, j], threshold), weights[r, j], 0)
-                multiply(below(sums, row), scores, below(values, first), rows, True)
+                source = as_floats(value_rows) if in_place else values
+                multiply(below(sums, row), scores, below(source, first), rows, True)
         out = _head(y, query, head, heads)
         for row in range(size):
             mass = maximum(1e-30, total(stats[row, LANES]))
@@ -310,9 +324,9 @@ def attend_backward(
                             scores[r, j] = weights * gain
                             grad_scores[r, j] = weights * (grad_scores[r, j] * gain - mean)
                     target = _head(grad_v, key_row, head, heads)
-                    add_outer_products(target, scores, below(grads, row), rows)
+                    outer_products(target, scores, below(grads, row), rows, True)
                     target = _head(grad_k, key_row, head, heads)
-                    add_outer_products(target, grad_scores, below(queries, row), rows)
+                    outer_products(target, grad_scores, below(queries, row), rows, True)
                     target = _head(grad_q, query + row, head, heads)
                     multiply(target, grad_scores, below(key_rows, first), rows, True)
                     if table.width:
@@ -323,14 +337,14 @@ def attend_backward(
                         target = _head(
                             grad_table, group * distances + nearest + offset, head, heads
                         )
-                        add_outer_products(target, terms, below(relative_queries, row), rows)
+                        outer_products(target, terms, below(relative_queries, row), rows, True)
 
 
-def forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Tensor]:
+def forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Any]:
     """The output and, if ``keep``, the log-sums."""
     (rows, heads, value_width), dtype = (*x.queries.shape[:2], x.values.shape[2]), x.values.dtype
     y = empty_with_room((rows, heads, value_width), dtype)
-    log_sums = y.new_empty((rows if keep else 0, heads), dtype=torch.float32)
+    log_sums = y.new_empty((rows, heads), dtype=torch.float32) if keep else None
     width = max(x.queries.shape[2], value_width)
     shapes = [(PART, width)] * 3 + [(PART, 2 * LANES), (width, KEYS), (KEYS, width)]
     shapes += [(width, KEYS + PART), (BLOCK, KEYS + 2 * MARGIN)]
@@ -344,8 +358,8 @@ def forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Tensor]:
             shown[0, 0].expand(max(problem.rows.longest, shown.shape[2]), -1),
             shown.stride()[:2],
         )
-    results = y.flatten(1), log_sums if keep else None
-    attend(*_arguments(x, problem, shapes), mask, *steps, *results)
+    readable = dtype is torch.float32 and value_width % LANES == 0
+    attend(*_arguments(x, problem, shapes), FEW_QUERIES * readable, mask, *steps, y, log_sums)
     return y, log_sums
 
 
@@ -359,15 +373,14 @@ def backward(
     shapes += [(width, KEYS), (BLOCK, KEYS + 2 * MARGIN)] * 2 + [(width, KEYS + PART)]
     groups = min(threads // math.gcd(threads, heads), problem.rows.batch_size) or 1
     grads = [log_sums.new_zeros(t.shape) for t in x[:4] if t is not None]
-    targets: list[Tensor | None] = [t.flatten(1) for t in grads]
+    targets: list[Tensor | None] = [*grads]
     if x.table is None:
         targets += [None, None]
     else:
         tables = log_sums.new_zeros(groups, *x.table.shape)
-        targets.append(tables.flatten(2).flatten(0, 1))
+        targets.append(tables.flatten(0, 1))
     sizes = groups, 0 if x.table is None else x.table.shape[0]
-    results = y.flatten(1), log_sums, grad.flatten(1)
-    attend_backward(*_arguments(x, problem, shapes), *sizes, *results, *targets)
+    attend_backward(*_arguments(x, problem, shapes), *sizes, y, log_sums, grad, *targets)
     if x.table is not None:
         grads.append(tables[0] if groups == 1 else tables.sum(0))
     return [t.to(y.dtype) for t in grads]
@@ -378,21 +391,20 @@ def _arguments(x: Operands, problem: Problem, shapes: list[tuple[int, int]]) -> 
     rows, columns, window = problem[:3]
     key = "parts", columns.sizes, columns.pitch, problem.align_end
     parts = rows.cached(key, lambda: _parts(problem))
-    heads, count = x.queries.shape[1], parts.shape[0]
+    heads, count = x.queries.shape[1], len(parts) // 7
     threads = min(torch.get_num_threads(), count * heads) or 1
-    matrices = [None if t is None else t.flatten(1) for t in x[:5]]
     seeds = None, None
     if x.query_seeds is not None and x.key_seeds is not None:
-        seeds = x.query_seeds.flatten(1), x.key_seeds.flatten(1).T
+        seeds = x.query_seeds, x.key_seeds.flatten(1).T
     left, right = (_FAR if n is None else min(n, _FAR) for n in (window.left, window.right))
     sizes = count, heads, left, right, min(window.chunk, _FAR), problem.zero
     numbers = float(problem.scale), *dropout_rule(problem.dropout)
     work = x.queries.numel() * columns.longest // 4 + x.keys.numel()
-    memory = torch.zeros(1, dtype=torch.int64, device="cpu"), scratch(threads, *shapes)
-    return threads, work, *matrices, *seeds, parts, *sizes, *numbers, *memory
+    memory = array("q", [0]), scratch(threads, *shapes)
+    return threads, work, *x[:5], *seeds, parts, *sizes, *numbers, *memory
 
 
-def _parts(problem: Problem) -> Tensor:
+def _parts(problem: Problem) -> "array[int]":
     """Seven numbers for each part, the largest items first.
 
     They are its item, its place in that, its first row, its queries, the time of the first, and the
@@ -403,10 +415,10 @@ def _parts(problem: Problem) -> Tensor:
     for item, (queries, keys) in enumerate(zip(rows.sizes, columns.sizes, strict=True)):
         items.append((queries * keys, item, row, queries, key, keys))
         row, key = row + queries, key + (keys if columns.pitch is None else columns.pitch)
-    parts = []
+    parts = array("q")
     for _, item, row, queries, key, keys in sorted(items, reverse=True):
         time = keys - queries if problem.align_end else 0
         for start in range(0, queries, PART):
             size = min(PART, queries - start)
-            parts.append((item, start, row + start, size, time + start, key, keys))
-    return torch.tensor(parts, dtype=torch.int64, device="cpu")
+            parts.extend((item, start, row + start, size, time + start, key, keys))
+    return parts

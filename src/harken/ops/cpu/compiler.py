@@ -7,6 +7,7 @@ import inspect
 import logging
 import struct
 import threading
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -36,7 +37,8 @@ inlined = register_jitable(
 _ARGUMENTS: dict[Any, tuple[Any, str]] = {
     int: (index, "q"),
     float: (types.float64, "d"),
-    torch.int64: (Integers, "Q"),
+    array: (Integers, "Q"),
+    torch.int32: (floats, "Qqq"),
     torch.float32: (floats, "Qqq"),
     torch.bfloat16: (Matrix("bfloat16"), "Qqq"),
     torch.uint8: (Matrix("uint8"), "Qqq"),
@@ -45,20 +47,21 @@ _ARGUMENTS: dict[Any, tuple[Any, str]] = {
 _LEAST_WORK = 1 << 14
 
 _log, _lock = logging.getLogger("harken"), threading.Lock()
-_routines: list[Any] = []  # Their code lives as long as they do.
+_loaded: dict[str, Any] = {}  # Compiled code lives as long as its object.
 
 
 class Kernel:
     """A function ``(first, end, *arguments)`` that does the jobs from ``first`` up to ``end``.
 
-    Call it with the number of jobs, the work of one, and the arguments. A tensor of one or two axes
-    arrives as a `Matrix`, and None as one without width. An int64 tensor arrives as `Integers`, and
-    the bits of an int32 tensor as floats. Each combination of types is compiled by itself.
+    Call it with the number of jobs, the work of one, and the arguments. A tensor arrives as a
+    `Matrix`, with a third axis joined to the second, and None as one without width. The bits of
+    int32 arrive as floats, and an ``array("q")`` as `Integers`. Each combination of types is
+    compiled by itself.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        self._variants: dict[tuple[Any, ...], tuple[Any, Callable[..., bytes]]] = {}
+        self._variants: dict[tuple[Any, ...], tuple[int, Callable[..., bytes]]] = {}
 
     def __call__(self, jobs: int, work: int, *arguments: Any) -> None:
         kinds: list[Any] = []
@@ -71,27 +74,32 @@ class Kernel:
             elif (kind := type(x)) is int or kind is float:
                 kinds.append(kind)
                 words.append(x)
+            elif kind is array:
+                kinds.append(kind)
+                words.append(x.buffer_info()[0])
             elif isinstance(x, Tensor):
-                if (strides := x.stride())[-1] != 1:
-                    copies.append(x := x.contiguous())
-                    strides = x.stride()
-                kinds.append(torch.float32 if (kind := x.dtype) is torch.int32 else kind)
-                words.append(x.data_ptr())
-                if kind is not torch.int64:
-                    words += x.shape[-1], strides[0]
+                kinds.append(x.dtype)
+                if x.is_contiguous():
+                    shape = x.shape
+                    width = stride = shape[-1] if len(shape) < 3 else shape[1] * shape[2]
+                else:
+                    x = x.flatten(1) if x.dim() == 3 else x
+                    copies.append(x := x if x.stride(-1) == 1 else x.contiguous())
+                    width, stride = x.shape[-1], x.stride(0)
+                words += x.data_ptr(), width, stride
             else:  # A truth, or an integer of NumPy's.
                 kinds.append(int)
                 words.append(x)
-        compiled, pack = self._variants.get(key := tuple(kinds)) or self._compile(key)
-        parallel_for(0, jobs, _LEAST_WORK // (work or 1) + 1, compiled.address, pack(*words))
+        address, pack = self._variants.get(key := tuple(kinds)) or self._compile(key)
+        parallel_for(0, jobs, _LEAST_WORK // (work or 1) + 1, address, pack(*words))
 
-    def _compile(self, key: tuple[Any, ...]) -> tuple[Any, Callable[..., bytes]]:
+    def _compile(self, key: tuple[Any, ...]) -> tuple[int, Callable[..., bytes]]:
         kinds, codes = zip(*(_ARGUMENTS[kind] for kind in key), strict=True)
         with _lock:
             if key not in self._variants:
                 entry = _taking_record(self._body, kinds)
-                compiled = _compiled(entry, (index, index, Integers), kinds)
-                self._variants[key] = compiled, struct.Struct("=" + "".join(codes)).pack
+                address = _compiled(entry, (index, index, Integers), kinds)
+                self._variants[key] = address, struct.Struct("=" + "".join(codes)).pack
         return self._variants[key]
 
 
@@ -119,8 +127,7 @@ def routine(*signatures: tuple[Any, ...]) -> Callable[[Any], Any]:
             return context.get_dummy_value()
 
         for kinds in signatures:
-            _routines.append(_compiled(body, kinds, kinds))
-            binding.add_symbol(_name(body, kinds), _routines[-1].address)
+            binding.add_symbol(_name(body, kinds), _compiled(body, kinds, kinds))
         infer_global(body, types.Function(Typing))
         lower_builtin(body, types.VarArg(types.Any))(lower)
         return body
@@ -161,17 +168,18 @@ class _Announcing(Compiler):
         return super().compile_extra(function)
 
 
-def _compiled(body: Any, parameters: tuple[Any, ...], kinds: tuple[Any, ...]) -> Any:
+def _compiled(body: Any, parameters: tuple[Any, ...], kinds: tuple[Any, ...]) -> int:
+    """The address of a function's code."""
     named = FunctionType(body.__code__, body.__globals__)
-    named.__qualname__ = _name(body, kinds)
-    build = functools.partial(
-        numba.cfunc, types.void(*parameters), pipeline_class=_Announcing, **_OPTIONS
-    )
-    try:
-        return build(cache=True)(named)
-    except Exception as error:  # No folder is writable, the disk is full, or a file is damaged.
-        _log.info("The CPU kernel %s cannot be kept on disk: %s", body.__name__, error)
-        return build()(named)
+    named.__qualname__ = name = _name(body, kinds)
+    if name not in _loaded:
+        options = _OPTIONS | {"sig": types.void(*parameters), "pipeline_class": _Announcing}
+        try:
+            _loaded[name] = numba.cfunc(cache=True, **options)(named)
+        except Exception as error:  # No folder is writable, the disk is full, or a file is damaged.
+            _log.info("The CPU kernel %s cannot be kept on disk: %s", body.__name__, error)
+            _loaded[name] = numba.cfunc(**options)(named)
+    return _loaded[name].address
 
 
 def _name(body: Any, kinds: tuple[Any, ...]) -> str:

@@ -3,16 +3,31 @@
 from typing import NamedTuple
 
 import torch
+from numba.core import cgutils
 from torch import Tensor
 
 from harken.ops.cpu.compiler import Integers, Kernel, inlined
-from harken.ops.cpu.functions import optional
-from harken.ops.cpu.vectors import LANES, Matrix, fma
+from harken.ops.cpu.matrices import below, transpose
+from harken.ops.cpu.vectors import (
+    FLOATS,
+    INDEX,
+    LANES,
+    Builder,
+    Matrix,
+    Value,
+    block,
+    floats,
+    fma,
+    primitive,
+    splat,
+    strided,
+)
 from harken.ops.rounding import empty_with_room
 
 # The channels of a job. Its four vectors keep as many sums in flight.
 _CHANNELS = 4 * LANES
-_ROWS = 64
+_ROWS = 128
+MOST_TAPS = 256
 
 
 class Reach(NamedTuple):
@@ -22,6 +37,13 @@ class Reach(NamedTuple):
     right: int
     chunk: int
     reflect: bool
+
+
+@primitive(floats)
+def _on_stack(b: Builder) -> Value:
+    """Room for the taps of a job's channels."""
+    room = cgutils.alloca_once(b, FLOATS, MOST_TAPS * _CHANNELS // LANES)
+    return cgutils.pack_struct(b, [b.bitcast(room, cgutils.voidptr_t), INDEX(0), INDEX(0)])
 
 
 @inlined
@@ -48,7 +70,6 @@ def convolve(
     end: int,
     x: Matrix,
     weight: Matrix,
-    taps: int,
     bounds: Integers,
     past: int,
     right: int,
@@ -57,25 +78,33 @@ def convolve(
     bias: Matrix,
     y: Matrix,
 ) -> None:
-    reach, item = Reach(past, right, chunk, reflect), 0
+    reach, item, room = Reach(past, right, chunk, reflect), 0, _on_stack()
+    c1, c2, c3 = LANES, 2 * LANES, 3 * LANES
     for top in range(first, end, _ROWS):
         while bounds[item + 1] <= top:
             item += 1
-        for c0 in range(0, x.width, _CHANNELS):
-            c1, c2, c3, own = c0 + LANES, c0 + 2 * LANES, c0 + 3 * LANES, item
+        for column in range(0, x.width, _CHANNELS):
+            width, own = min(_CHANNELS, x.width - column), item
+            frames, out = block(x, 0, column, width), block(y, 0, column, width)
+            kernel, biases = (
+                strided(block(room, 0, 0, width), _CHANNELS),
+                block(bias, 0, column, width),
+            )
+            transpose(kernel, below(weight, column), width)
             for row in range(top, min(top + _ROWS, end)):
                 while bounds[own + 1] <= row:
                     own += 1
                 start, length = bounds[own], bounds[own + 1] - bounds[own]
-                y0, y1 = optional(bias, 0, c0, 0), optional(bias, 0, c1, 0)
-                y2, y3 = optional(bias, 0, c2, 0), optional(bias, 0, c3, 0)
-                for time in range(*_times(reach, taps, row - start, length)):
+                y0 = y1 = y2 = y3 = splat(0)
+                if bias.width:
+                    y0, y1, y2, y3 = biases[0, 0], biases[0, c1], biases[0, c2], biases[0, c3]
+                for time in range(*_times(reach, weight.width, row - start, length)):
                     source, tap = start + _reflected(time, length), time - row + start + past
-                    y0 = fma(x[source, c0], weight[tap, c0], y0)
-                    y1 = fma(x[source, c1], weight[tap, c1], y1)
-                    y2 = fma(x[source, c2], weight[tap, c2], y2)
-                    y3 = fma(x[source, c3], weight[tap, c3], y3)
-                y[row, c0], y[row, c1], y[row, c2], y[row, c3] = y0, y1, y2, y3
+                    y0 = fma(frames[source, 0], kernel[tap, 0], y0)
+                    y1 = fma(frames[source, c1], kernel[tap, c1], y1)
+                    y2 = fma(frames[source, c2], kernel[tap, c2], y2)
+                    y3 = fma(frames[source, c3], kernel[tap, c3], y3)
+                out[row, 0], out[row, c1], out[row, c2], out[row, c3] = y0, y1, y2, y3
 
 
 @Kernel
@@ -112,16 +141,18 @@ def convolve_backward(
                     )
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, bounds: Tensor, reach: Reach) -> Tensor:
+def forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, bounds: Integers, reach: Reach
+) -> Tensor:
     """``bounds`` has each item's first row, and then the number of rows."""
     (rows, channels), taps = x.shape, weight.shape[2]
     y = empty_with_room(x.shape, x.dtype)
-    convolve(rows, channels * taps // 4, x, weight[:, 0].T, taps, bounds, *reach, bias, y)
+    convolve(rows, channels * taps // 4, x, weight, bounds, *reach, bias, y)
     return y
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, bounds: Tensor, reach: Reach
+    grad: Tensor, x: Tensor, weight: Tensor, bounds: Integers, reach: Reach
 ) -> tuple[Tensor, Tensor]:
     """The gradients of ``x`` and the weight."""
     (rows, channels), taps = x.shape, weight.shape[2]

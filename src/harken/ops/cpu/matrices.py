@@ -1,5 +1,6 @@
 """What kernels do with whole blocks: take scratch memory, copy, transpose and multiply."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,8 @@ from harken.ops.cpu.vectors import (
 
 # A product's tile is as many sums as the registers hold.
 ROWS, COLUMNS = 6, 64 if LANES == 16 else 16
+# Short rows that come from memory are asked for this many rows ahead.
+_AHEAD = 16
 _INPUTS = floats, Matrix("bfloat16")
 
 
@@ -47,8 +50,12 @@ def scratch_stride(width: int) -> int:
 
 def scratch(threads: int, *shapes: tuple[int, int]) -> Tensor:
     """A row for each thread, from which `take` can take matrices of these shapes."""
-    room = sum([whole_vectors(rows) * scratch_stride(width) for rows, width in shapes])
-    return torch.empty(threads, room + LANES * 2, dtype=torch.float32, device="cpu")
+    return torch.empty(threads, _room(shapes), dtype=torch.float32, device="cpu")
+
+
+@functools.lru_cache(maxsize=256)
+def _room(shapes: tuple[tuple[int, int], ...]) -> int:
+    return sum(whole_vectors(rows) * scratch_stride(width) for rows, width in shapes) + 2 * LANES
 
 
 @inlined
@@ -126,6 +133,8 @@ def _emit_tile(
             b.store(out.load(row, column), cell)
     with cgutils.for_range(b, depth) as loop:
         vectors = [right.load_whole(loop.index, column) for column in columns]
+        for column in columns if len(rows) < ROWS else ():
+            right.prefetch(b.add(loop.index, INDEX(_AHEAD)), column)
         for row, row_sums in zip(rows, sums, strict=True):
             factor = repeated(b, b.load(left.address(row, b.mul(loop.index, step))))
             for x, cell in zip(vectors, row_sums, strict=True):
@@ -165,9 +174,9 @@ def multiply(out: Matrix, left: Matrix, right: Matrix, rows: int, add: bool) -> 
 
 
 @inlined
-def add_outer_products(out: Matrix, left: Matrix, right: Matrix, rows: int) -> None:
-    """``out += left[:rows].T @ right[:rows]``, otherwise as `multiply`."""
-    _multiply(out, strided(left, 1), right, left.width, rows, left.stride, True)
+def outer_products(out: Matrix, left: Matrix, right: Matrix, rows: int, add: bool) -> None:
+    """``out = left[:rows].T @ right[:rows]``, otherwise as `multiply`."""
+    _multiply(out, strided(left, 1), right, left.width, rows, left.stride, add)
 
 
 def _side_by_side(b: Builder, sums: list[Value], add: Callable[[Value, Value], Value]) -> Value:
@@ -190,12 +199,15 @@ def _dot_panel(b: Builder, out: Rows, left: Rows, right: Rows, rows: Value) -> N
     last = b.sub(out.width, INDEX(1))
     others = [call(b, "llvm.smin.i64", INDEX, INDEX(n), last) for n in range(4)]
     whole = b.sdiv(left.width, INDEX(LANES))
+    ahead = b.select(b.icmp_signed(">", left.width, INDEX(128)), INDEX(4), INDEX(_AHEAD))
     for height, first in _tiles(b, rows, (4, 2, 1) if LANES == 16 else (2, 1)):
         own = [b.add(first, INDEX(n)) for n in range(height)]
         sums = [[cgutils.alloca_once_value(b, FLOATS(None)) for _ in others] for _ in own]
 
         def step(load: Any, column: Value, own: Any = own, sums: Any = sums) -> None:
             factors = [load(right, row, column) for row in others]
+            for row in range(4):
+                right.prefetch(b.add(ahead, INDEX(row)), column)
             for row, cells in zip(own, sums, strict=True):
                 x = load(left, row, column)
                 for factor, cell in zip(factors, cells, strict=True):

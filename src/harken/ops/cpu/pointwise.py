@@ -83,6 +83,6 @@ def backward(grad: Tensor, x: Tensor, name: str, mask: Mask) -> Tensor:
 
 def rotated(x: Tensor, table: Tensor, sign: float) -> Tensor:
     """``x`` is ``[rows, heads, width]``, and ``table`` is ``[rows, 1, width]``."""
-    y, rows = empty_with_room(x.shape, x.dtype), x.flatten(1)
-    rotate(*rows.shape, rows, table.flatten(1), sign, y.flatten(1))
+    y, (rows, heads, width) = empty_with_room(x.shape, x.dtype), x.shape
+    rotate(rows, heads * width, x, table, sign, y)
     return y

@@ -1,15 +1,28 @@
-"""Products of few rows, and the passes before and after an int8 product."""
+"""Products of few rows, the gradients of weights, and the passes around an int8 product."""
+
+from array import array
 
 import torch
 from torch import Tensor
 
-from harken.ops.cpu.compiler import Kernel
+from harken.ops.cpu.compiler import Integers, Kernel
 from harken.ops.cpu.functions import CODES, activated, optional
-from harken.ops.cpu.matrices import below, multiply_transposed
+from harken.ops.cpu.matrices import (
+    COLUMNS,
+    below,
+    copy,
+    multiply,
+    multiply_transposed,
+    outer_products,
+    scratch,
+    take,
+    whole_vectors,
+)
 from harken.ops.cpu.vectors import (
     LANES,
     Matrix,
     block,
+    claim,
     element,
     fma,
     largest,
@@ -18,6 +31,8 @@ from harken.ops.cpu.vectors import (
     total,
 )
 from harken.ops.rounding import round_rows
+
+_DEPTH, _WIDTH = 128, 256
 
 
 @Kernel
@@ -31,6 +46,62 @@ def project(
     for row in range(rows if bias.width else 0):
         for column in range(0, out.width, LANES):
             out[row, column] += bias[0, start + column]
+
+
+@Kernel
+def project_back(
+    thread: int,
+    _: int,
+    counter: Integers,
+    room: Matrix,
+    grad: Matrix,
+    rows: int,
+    weight: Matrix,
+    y: Matrix,
+) -> None:
+    """``y = grad @ weight``. A job is a panel of the weight's columns."""
+    panel, room = take(below(room, thread), _DEPTH, COLUMNS)
+    while True:
+        column = claim(counter) * COLUMNS
+        if column >= y.width:
+            break
+        width = min(COLUMNS, y.width - column)
+        for start in range(0, grad.width, _DEPTH):
+            depth = min(_DEPTH, grad.width - start)
+            copy(panel, block(weight, start, column, width), depth, 1.0)
+            multiply(
+                block(y, 0, column, width), block(grad, 0, start, depth), panel, rows, start > 0
+            )
+
+
+@Kernel
+def sum_outer_products(
+    thread: int,
+    _: int,
+    counter: Integers,
+    room: Matrix,
+    left: Matrix,
+    right: Matrix,
+    rows: int,
+    height: int,
+    y: Matrix,
+) -> None:
+    """``y = left.T @ right``. A job is ``height`` rows of ``_WIDTH`` of the result's columns."""
+    lefts, room = take(below(room, thread), _DEPTH, height)
+    rights, room = take(room, _DEPTH, _WIDTH)
+    across = (right.width + _WIDTH - 1) // _WIDTH
+    while True:
+        job = claim(counter)
+        row, column = job // across * height, job % across * _WIDTH
+        if row >= left.width:
+            break
+        own = block(lefts, 0, 0, min(height, left.width - row))
+        out = block(y, row, column, min(_WIDTH, right.width - column))
+        for start in range(0, rows, _DEPTH):
+            depth = min(_DEPTH, rows - start)
+            copy(own, block(left, start, row, own.width), depth, 1.0)
+            copy(rights, block(right, start, column, out.width), depth, 1.0)
+            outer_products(out, own, rights, depth, start > 0)
 
 
 @Kernel
@@ -62,6 +133,21 @@ def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (rows, depth), outputs = x.shape, weight.shape[0]
     y = x.new_empty((rows, outputs))
     project(-(-outputs // 16), depth * (rows + 3), x, rows, weight, bias, y)
+    return y
+
+
+def few_rows_back(grad: Tensor, weight: Tensor) -> Tensor:
+    y, threads = grad.new_empty((grad.shape[0], weight.shape[1])), torch.get_num_threads()
+    room = array("q", [0]), scratch(threads, (_DEPTH, COLUMNS))
+    project_back(threads, weight.numel(), *room, grad, grad.shape[0], weight, y)
+    return y
+
+
+def outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    y, threads = left.new_empty((left.shape[1], right.shape[1])), torch.get_num_threads()
+    height = min(whole_vectors(-(-left.shape[1] // threads)), _DEPTH)
+    room = array("q", [0]), scratch(threads, (_DEPTH, height), (_DEPTH, _WIDTH))
+    sum_outer_products(threads, y.numel(), *room, left, right, left.shape[0], height, y)
     return y
 
 

@@ -7,7 +7,8 @@ the state adds to a GRU's candidate.
 """
 
 import math
-from itertools import accumulate
+from array import array
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
@@ -242,9 +243,9 @@ def _operands(
 ) -> tuple[object, ...]:
     """The jobs, their work, and the arguments that both kernels begin with."""
 
-    def ranked() -> Tensor:
+    def ranked() -> "array[int]":
         items = zip(range(batch), accumulate(layout.sizes, initial=0), layout.sizes, strict=False)
-        return torch.tensor(sorted(items, key=lambda item: -item[2]), device="cpu")
+        return array("q", chain(*sorted(items, key=lambda item: -item[2])))
 
     batch, hidden, threads = layout.batch_size, weight.shape[1], torch.get_num_threads()
     sides = y.shape[1] // hidden

@@ -86,6 +86,11 @@ class Rows:
         """Floats, whatever the width."""
         return self.b.load(self.b.bitcast(self.address(row, column), FLOATS.as_pointer()), align=4)
 
+    def prefetch(self, row: Value, column: Value) -> None:
+        """It may lie outside the matrix."""
+        place = self.b.bitcast(self.address(row, column), BYTE.as_pointer())
+        call(self.b, "llvm.prefetch.p0", ir.VoidType(), place, INT(0), INT(2), INT(1))
+
     def load(self, row: Value, column: Value, width: Value | None = None) -> Value:
         b, kind = self.b, ir.VectorType(self.stored, LANES)
         place = b.bitcast(self.address(row, column), kind.as_pointer())
@@ -231,6 +236,12 @@ def block(b: Builder, x: Rows, row: Value, column: Value, width: Value) -> Value
 def strided(b: Builder, x: Rows, stride: Value) -> Value:
     """The same memory, with another distance between the rows."""
     return b.insert_value(x.value, stride, 2)
+
+
+@primitive(floats, Matrix)
+def as_floats(b: Builder, x: Rows) -> Value:
+    """For a branch that only float32 takes."""
+    return x.value
 
 
 @primitive(vector, Matrix, index, index)
