@@ -17,6 +17,7 @@ from harken.core.packed import Packed
 from harken.core.window import FULL, Window
 from harken.layers.basic import Linear
 from harken.layers.convolution import HeadConvolution
+from harken.layers.frozen import is_quantized
 from harken.layers.positions import Positions, PositionsName, make_positions
 
 _PROJECTIONS = ("query", "key", "value", "output")
@@ -171,6 +172,7 @@ class MultiHeadAttention(CrossModule):
             observe,
             extra,
             distances if relative else None,
+            is_quantized(self.output),
         )
         y = self._attend(queries, keys, values, task).values.flatten(1)
         return Packed(self.output(y if nearby is None else y + nearby), layout)

@@ -1,7 +1,7 @@
 """The projection of frozen and quantized models."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harken.core.errors import Unsupported
 from harken.core.module import Configured
@@ -55,3 +55,7 @@ class FrozenLinear(OpaqueWeight, Configured):
 
     def to_plain(self, weight: Tensor) -> Tensor:
         return frozen.plain(weight)
+
+
+def is_quantized(layer: nn.Module) -> bool:
+    return type(layer) is FrozenLinear and buffer_slots(layer)["scale"] is not None

@@ -1,6 +1,7 @@
 """Products with weights that no longer change: laid out ahead for oneDNN, in float32 or int8."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from harken.ops.rounding import with_filler, without_filler
 
 # oneDNN's name and algorithm for each activation that it can fuse.
 FUSED = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
+# A search or a stream calls a projection this often, with at most so many rows.
+_STEPS, _FEW_ROWS = 16, 48
 
 
 def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,27 +46,58 @@ def frozen_linear(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, activation: str | None
 ) -> Tensor:
     """``activation(x @ weight.T + bias)`` for ``[rows, features]``, without gradients."""
-    rows, x = x.shape[0], x.detach() if x.requires_grad else x
-    if not (weight.is_mkldnn and rows and x.is_cpu and (scale is None or cpu.takes(x.float()))):
-        dense = plain(weight)
-        dense = dense if scale is None else (dense * scale[:, None]).to(x.dtype)
-        return activate(F.linear(x, dense, bias), activation or "identity", overwrite=True)
-    if scale is not None:
-        bias = None if bias is None else bias.float()
-        return _integer_product(x.float(), weight, scale.float(), bias, activation).to(x.dtype)
-    name, algorithm = FUSED[activation]
-    y = torch_internals.float_product(with_filler(x.float()), weight, bias, name, [], algorithm)
-    return without_filler(y, rows)
+    rows, x, name = x.shape[0], x.detach() if x.requires_grad else x, activation or "identity"
+    if weight.is_mkldnn and rows and x.is_cpu:
+        if scale is None:
+            fused, algorithm = FUSED[activation]
+            y = torch_internals.float_product(
+                with_filler(x.float()), weight, bias, fused, [], algorithm
+            )
+            return without_filler(y, rows)
+        frames, scale, bias = x.float(), scale.float(), None if bias is None else bias.float()
+        if _suits_kernels(frames, weight, scale, bias):
+            y = _integer_product(frames, weight, scale, bias, name)
+            return y if frames is x else y.to(x.dtype)
+    dense = plain(weight) if scale is None else (plain(weight) * scale[:, None]).to(x.dtype)
+    y = F.linear(x, dense, bias if bias is None or scale is None else bias.to(x.dtype))
+    return activate(y, name, overwrite=True)
+
+
+def _suits_kernels(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> bool:
+    return (
+        cpu.takes(x, scale, bias)
+        and weight.shape == x.shape[1:] + scale.shape
+        and (bias is None or bias.shape == scale.shape)
+    )
 
 
 def _integer_product(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str | None
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
     """Each row has a scale of its own, which keeps the items independent."""
+    if x.shape[0] <= _FEW_ROWS and (copy := _copy_for_steps(weight)):
+        return cpu.products.few_rows_in_int8(x, *copy, scale, bias, activation)
     codes, steps = cpu.products.to_codes(x, levels := _levels())
     y = without_filler(_multiply_codes(codes, levels + 1, weight, scale), x.shape[0])
-    cpu.products.finish(y, steps, bias, activation or "identity")
+    cpu.products.finish(y, steps, bias, activation)
     return y
+
+
+def _copy_for_steps(weight: Any) -> tuple[Tensor, Tensor] | None:
+    """A weight that keeps meeting few rows gets a plain copy, on which one call does it all.
+
+    The copy lives and ends with the prepacked tensor, which nothing changes in place.
+    """
+    own = weight.__dict__
+    if "copy" not in own:
+        own["steps"] = own.get("steps", 0) + 1
+        if own["steps"] < _STEPS:
+            return None
+        own["copy"] = None
+        if cpu.vectors.HAS_VNNI and _levels() == 127 and weight.shape[0] % 4 == 0:
+            rows = plain(weight)
+            own["copy"] = rows.view(torch.int32), rows.sum(1, dtype=torch.int32) * -128
+    return own["copy"]
 
 
 def _multiply_codes(codes: Tensor, zero: int, weight: Tensor, scale: Tensor) -> Tensor:

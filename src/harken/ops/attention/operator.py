@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     zero: int
     dropout: float
     mask: Tensor | None = None
+    rounded: bool = False
 
 
 class Passes(NamedTuple):
@@ -83,7 +84,9 @@ def run_passes(
         y = _Attention.apply(PASSES[name], Problem(rows, columns, window, *options), *x)
     else:
         mask = None if task.mask is None else with_four_axes(task.mask)
-        y, _ = PASSES[name].forward(x, Problem(rows, columns, window, *options, mask), False)
+        y, _ = PASSES[name].forward(
+            x, Problem(rows, columns, window, *options, mask, task.rounded), False
+        )
     return y if dtype == given[2].dtype else y.to(given[2].dtype)
 
 

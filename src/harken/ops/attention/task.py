@@ -40,6 +40,7 @@ class Task(NamedTuple):
             weights come last.
         distances: Each key's time less the queries', in a mask's shapes, where all of an item's
             queries share one time. The relative term then reads these, and there is no window.
+        rounded: Whether products may round their factors to bfloat16, as in an int8 model.
     """
 
     scale: float
@@ -52,6 +53,7 @@ class Task(NamedTuple):
     observe: Callable[[Tensor], None] | None = None
     extra: tuple[Tensor, Tensor] | None = None
     distances: Tensor | None = None
+    rounded: bool = False
 
     @property
     def needs_grid(self) -> bool:

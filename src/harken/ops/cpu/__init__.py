@@ -16,9 +16,17 @@ from harken.core.torch_internals import has_memory, parallel_for
 from harken.ops.dispatch import PLAIN, is_watched
 
 if TYPE_CHECKING:
-    from harken.ops.cpu import attention, convolution, norm, pointwise, products, recurrence
+    from harken.ops.cpu import (
+        attention,
+        convolution,
+        norm,
+        pointwise,
+        products,
+        recurrence,
+        vectors,
+    )
 
-__all__ = ["attention", "convolution", "norm", "pointwise", "products", "recurrence"]
+__all__ = ["attention", "convolution", "norm", "pointwise", "products", "recurrence", "vectors"]
 
 ENABLED = parallel_for is not None and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
 DTYPES = (torch.float32, torch.bfloat16)

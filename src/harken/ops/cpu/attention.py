@@ -18,15 +18,17 @@ from harken.ops.cpu.matrices import (
     below,
     copy,
     fill,
-    multiply,
-    multiply_transposed,
-    outer_products,
+    pair_columns,
+    pair_rows,
+    paired,
     scratch,
     take,
     transpose,
     whole_vectors,
 )
+from harken.ops.cpu.tiles import multiply, multiply_pairs, multiply_transposed, outer_products
 from harken.ops.cpu.vectors import (
+    HAS_BFLOAT16,
     LANES,
     Matrix,
     as_floats,
@@ -38,6 +40,7 @@ from harken.ops.cpu.vectors import (
     kept,
     largest,
     maximum,
+    padded,
     scalar,
     splat,
     strided,
@@ -140,6 +143,7 @@ def attend(
     counter: Integers,
     room: Matrix,
     few_queries: int,
+    rounded: bool,
     mask: Matrix,
     mask_item: int,
     mask_head: int,
@@ -152,7 +156,8 @@ def attend(
     sums, room = take(room, PART, whole_vectors(value_width))
     stats, room = take(room, PART, 2 * LANES)
     keys, room = take(room, width, KEYS)
-    values, room = take(room, KEYS, value_width)
+    values, room = take(room, KEYS, max(width, value_width))
+    values = block(values, 0, 0, value_width)
     band, room = take(room, width, KEYS + PART)
     margined, room = take(room, BLOCK, KEYS + 2 * MARGIN)
     while True:
@@ -166,6 +171,9 @@ def attend(
         copy(queries, _head(q, query, head, heads), size, scale)
         copy(relative_queries, _head(relative_q, query, head, heads), size, scale)
         in_place = size <= few_queries
+        pairs = rounded and not in_place
+        if pairs:
+            pair_columns(queries, size)
         fill(sums, size, 0.0)
         fill(block(stats, 0, 0, LANES), size, -3e38)
         fill(block(stats, 0, LANES, LANES), size, 0.0)
@@ -174,7 +182,14 @@ def attend(
             laid = min(KEYS, end - key)
             key_rows = _head(k, first_key + key, head, heads)
             value_rows = _head(v, first_key + key, head, heads)
-            if not in_place:
+            if pairs:
+                staged = block(values, 0, 0, width)
+                copy(staged, key_rows, laid, 1.0)
+                pair_columns(staged, laid)
+                transpose(keys, paired(staged), laid)
+                copy(values, value_rows, laid, 1.0)
+                pair_rows(values, laid)
+            elif not in_place:
                 transpose(keys, key_rows, laid)
                 copy(values, value_rows, laid, 1.0)
             transpose(
@@ -186,30 +201,39 @@ def attend(
                 first, stop = max(first - key, 0) // LANES * LANES, min(stop - key, laid)
                 if first >= stop:
                     continue
-                scores = block(margined, 0, MARGIN, stop - first)
+                scores, panel = (
+                    block(margined, 0, MARGIN, stop - first),
+                    block(keys, 0, first, KEYS),
+                )
                 if in_place:
                     multiply_transposed(scores, queries, as_floats(below(key_rows, first)), rows)
+                elif pairs:
+                    multiply_pairs(scores, below(queries, row), panel, rows, False)
                 else:
-                    multiply(scores, below(queries, row), block(keys, 0, first, KEYS), rows, False)
+                    multiply(scores, below(queries, row), panel, rows, False)
                 if table.width:
                     distances = block(band, 0, first + size - row - rows, KEYS)
                     terms = _by_distance(scores, rows)
                     multiply(terms, below(relative_queries, row), distances, rows, True)
                 _hide(scores, window, time + row, rows, key + first)
-                weights = block(scores, 0, 0, whole_vectors(scores.width))
+                weights = padded(scores)
                 for r in range(rows if mask.width else 0):
                     column = item * mask_item + head * mask_head + key + first
                     shown = block(mask, start + row + r, column, scores.width)
                     for j in range(0, scores.width, LANES):
                         weights[r, j] = where(shown[0, j] > 0, weights[r, j], -math.inf)
-                _weigh(weights, below(sums, row), below(stats, row), rows)
+                _weigh(weights, padded(below(sums, row)), padded(below(stats, row)), rows)
                 for r in range(rows if key_seeds.width else 0):
                     seed = element(query_seeds, query + row + r, head)
                     seeds = block(key_seeds, head, first_key + key + first, scores.width)
                     for j in range(0, scores.width, LANES):
                         weights[r, j] = where(kept(seed, seeds[0, j], threshold), weights[r, j], 0)
-                source = as_floats(value_rows) if in_place else values
-                multiply(below(sums, row), scores, below(source, first), rows, True)
+                if pairs:
+                    pair_columns(scores, rows)
+                    multiply_pairs(below(sums, row), scores, below(values, first // 2), rows, True)
+                else:
+                    source = as_floats(value_rows) if in_place else values
+                    multiply(below(sums, row), scores, below(source, first), rows, True)
         out = _head(y, query, head, heads)
         for row in range(size):
             mass = maximum(1e-30, total(stats[row, LANES]))
@@ -317,12 +341,13 @@ def attend_backward(
                     for r in range(rows):
                         log_sum, mean = element(log_sums, query + row + r, head), means[row + r, 0]
                         for j in range(0, scores.width, LANES):
-                            weights, gain = exp(scores[r, j] - log_sum), splat(factor)
+                            weights, gain = exp(padded(scores)[r, j] - log_sum), splat(factor)
                             if key_seeds.width:
                                 seed = element(query_seeds, query + row + r, head)
                                 gain = where(kept(seed, seeds[0, j], threshold), gain, 0)
-                            scores[r, j] = weights * gain
-                            grad_scores[r, j] = weights * (grad_scores[r, j] * gain - mean)
+                            padded(scores)[r, j] = weights * gain
+                            slopes = padded(grad_scores)
+                            slopes[r, j] = weights * (slopes[r, j] * gain - mean)
                     target = _head(grad_v, key_row, head, heads)
                     outer_products(target, scores, below(grads, row), rows, True)
                     target = _head(grad_k, key_row, head, heads)
@@ -358,8 +383,12 @@ def forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Any]:
             shown[0, 0].expand(max(problem.rows.longest, shown.shape[2]), -1),
             shown.stride()[:2],
         )
+    # The backward pass computes in float32, and needs log-sums that match.
+    rounded = HAS_BFLOAT16 and (problem.rounded or dtype is torch.bfloat16) and not keep
     readable = dtype is torch.float32 and value_width % LANES == 0
-    attend(*_arguments(x, problem, shapes), FEW_QUERIES * readable, mask, *steps, y, log_sums)
+    attend(
+        *_arguments(x, problem, shapes), FEW_QUERIES * readable, rounded, mask, *steps, y, log_sums
+    )
     return y, log_sums
 
 

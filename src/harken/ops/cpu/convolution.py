@@ -18,6 +18,7 @@ from harken.ops.cpu.vectors import (
     block,
     floats,
     fma,
+    padded,
     primitive,
     splat,
     strided,
@@ -91,6 +92,7 @@ def convolve(
                 block(bias, 0, column, width),
             )
             transpose(kernel, below(weight, column), width)
+            taps = padded(kernel)
             for row in range(top, min(top + _ROWS, end)):
                 while bounds[own + 1] <= row:
                     own += 1
@@ -100,10 +102,10 @@ def convolve(
                     y0, y1, y2, y3 = biases[0, 0], biases[0, c1], biases[0, c2], biases[0, c3]
                 for time in range(*_times(reach, weight.width, row - start, length)):
                     source, tap = start + _reflected(time, length), time - row + start + past
-                    y0 = fma(frames[source, 0], kernel[tap, 0], y0)
-                    y1 = fma(frames[source, c1], kernel[tap, c1], y1)
-                    y2 = fma(frames[source, c2], kernel[tap, c2], y2)
-                    y3 = fma(frames[source, c3], kernel[tap, c3], y3)
+                    y0 = fma(frames[source, 0], taps[tap, 0], y0)
+                    y1 = fma(frames[source, c1], taps[tap, c1], y1)
+                    y2 = fma(frames[source, c2], taps[tap, c2], y2)
+                    y3 = fma(frames[source, c3], taps[tap, c3], y3)
                 out[row, 0], out[row, c1], out[row, c2], out[row, c3] = y0, y1, y2, y3
 
 

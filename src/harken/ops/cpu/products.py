@@ -5,26 +5,32 @@ from array import array
 import torch
 from torch import Tensor
 
-from harken.ops.cpu.compiler import Integers, Kernel
+from harken.ops.cpu.compiler import Integers, Kernel, inlined
 from harken.ops.cpu.functions import CODES, activated, optional
 from harken.ops.cpu.matrices import (
-    COLUMNS,
     below,
     copy,
-    multiply,
-    multiply_transposed,
-    outer_products,
     scratch,
     take,
     whole_vectors,
 )
+from harken.ops.cpu.tiles import (
+    COLUMNS,
+    multiply,
+    multiply_bytes,
+    multiply_transposed,
+    outer_products,
+)
 from harken.ops.cpu.vectors import (
     LANES,
     Matrix,
+    Vector,
+    as_bytes,
     block,
     claim,
     element,
     fma,
+    integer_sum,
     largest,
     maximum,
     splat,
@@ -104,19 +110,30 @@ def sum_outer_products(
             outer_products(out, own, rights, depth, start > 0)
 
 
+@inlined
+def _round(codes: Matrix, steps: Matrix, x: Matrix, row: int, levels: int) -> None:
+    """A row on its own scale, around ``levels + 1``. NaN or infinity makes its step NaN."""
+    top, zero = splat(1e-30), splat(0)
+    for column in range(0, x.width, LANES):
+        value = x[row, column]
+        top, zero = maximum(abs(value), top), zero + value * 0
+    step = largest(top) / levels
+    steps[row, 0], inverse = step + total(zero), 1 / step
+    for column in range(0, x.width, LANES):
+        codes[row, column] = fma(x[row, column], inverse, levels + 1)
+
+
+@inlined
+def _finished(sums: Vector, step: Vector, bias: Matrix, column: int, code: int) -> Vector:
+    return activated(code, fma(sums, step, optional(bias, 0, column, 0)))[0]
+
+
 @Kernel
 def round_to_codes(
     first: int, end: int, x: Matrix, levels: int, codes: Matrix, steps: Matrix
 ) -> None:
-    """Each row on its own scale, around ``levels + 1``. NaN or infinity makes its step NaN."""
     for row in range(first, end):
-        top, zero = splat(1e-30), splat(0)
-        for column in range(0, x.width, LANES):
-            top, zero = maximum(abs(x[row, column]), top), fma(x[row, column], 0, zero)
-        step = largest(top) / levels
-        steps[row, 0], inverse = step + total(zero), 1 / step
-        for column in range(0, x.width, LANES):
-            codes[row, column] = fma(x[row, column], inverse, levels + 1)
+        _round(codes, steps, x, row, levels)
 
 
 @Kernel
@@ -124,9 +141,36 @@ def scale_sums(first: int, end: int, y: Matrix, steps: Matrix, bias: Matrix, cod
     for row in range(first, end):
         step = element(steps, row, 0)
         for column in range(0, y.width, LANES):
-            y[row, column], _ = activated(
-                code, fma(y[row, column], step, optional(bias, 0, column, 0))
-            )
+            y[row, column] = _finished(y[row, column], step, bias, column, code)
+
+
+@Kernel
+def project_bytes(
+    thread: int,
+    end: int,
+    threads: int,
+    room: Matrix,
+    x: Matrix,
+    rows: int,
+    weight: Matrix,
+    offsets: Matrix,
+    scale: Matrix,
+    bias: Matrix,
+    code: int,
+    y: Matrix,
+) -> None:
+    """The whole int8 product. Each thread rounds all rows, and computes some of the columns."""
+    words, room = take(below(room, thread), rows, weight.width)
+    steps, room = take(room, rows, 1)
+    for row in range(rows):
+        _round(as_bytes(words, x.width), steps, x, row, 127)
+    share = whole_vectors((y.width + threads - 1) // threads)
+    start, stop = thread * share, min(end * share, y.width)
+    multiply_bytes(block(y, 0, start, stop - start), words, below(weight, start), rows)
+    for row in range(rows):
+        for column in range(start, stop, LANES):
+            sums = integer_sum(y[row, column], offsets[0, column]) * scale[0, column]
+            y[row, column] = _finished(sums, element(steps, row, 0), bias, column, code)
 
 
 def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -163,3 +207,14 @@ def to_codes(x: Tensor, levels: int) -> tuple[Tensor, Tensor]:
 def finish(y: Tensor, steps: Tensor, bias: Tensor | None, activation: str) -> None:
     """Undo each row's scale, add the bias and activate, in place."""
     scale_sums(*y.shape, y, steps, bias, CODES[activation])
+
+
+def few_rows_in_int8(
+    x: Tensor, words: Tensor, offsets: Tensor, scale: Tensor, bias: Tensor | None, activation: str
+) -> Tensor:
+    """``words`` is the weight, viewed as int32. ``offsets`` undo the codes' zero of 128."""
+    rows, (outputs, depth), threads = x.shape[0], words.shape, torch.get_num_threads()
+    y, room = x.new_empty((rows, outputs)), scratch(threads, (rows, depth), (rows, 1))
+    operands = x, rows, words, offsets, scale, bias, CODES[activation], y
+    project_bytes(threads, outputs * depth * (rows + 3) // 16, threads, room, *operands)
+    return y

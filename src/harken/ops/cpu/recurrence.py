@@ -19,13 +19,17 @@ from harken.ops.cpu.functions import sigmoid, tanh
 from harken.ops.cpu.matrices import (
     below,
     copy,
-    multiply,
-    multiply_transposed,
     scratch,
     take,
     transpose,
 )
-from harken.ops.cpu.vectors import LANES, Matrix, block, fma
+from harken.ops.cpu.tiles import multiply, multiply_transposed
+from harken.ops.cpu.vectors import (
+    LANES,
+    Matrix,
+    block,
+    fma,
+)
 from harken.ops.rounding import empty_with_room
 
 # With this many rows, a job gains by laying the recurrent weight out first.

@@ -29,11 +29,13 @@ from numba.extending import (
 FEATURES = numba.config.CPU_FEATURES
 FEATURES = get_host_cpu_features() if FEATURES is None else FEATURES
 LANES = 16 if "+avx512f" in FEATURES else 8
+# Whole vectors go without a mask even so: with one, misses of the cache take four times as long.
 _HAS_MASKS = "+avx512bw" in FEATURES
+HAS_BFLOAT16, HAS_VNNI = "+avx512bf16" in FEATURES, "+avx512vnni" in FEATURES
 
 FLOAT, BYTE, INT, INDEX = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
-_STORED = {"float32": FLOAT, "bfloat16": ir.IntType(16), "uint8": BYTE}
+_STORED = {"float32": FLOAT, "padded": FLOAT, "bfloat16": ir.IntType(16), "uint8": BYTE}
 
 Builder, Value = ir.IRBuilder, ir.Value
 
@@ -82,9 +84,9 @@ class Rows:
         first = self.b.bitcast(self.data, self.stored.as_pointer())
         return self.b.gep(first, [self.b.add(self.b.mul(row, self.stride), column)])
 
-    def load_whole(self, row: Value, column: Value) -> Value:
-        """Floats, whatever the width."""
-        return self.b.load(self.b.bitcast(self.address(row, column), FLOATS.as_pointer()), align=4)
+    @property
+    def padded(self) -> "Rows":
+        return Rows(self.b, Matrix("padded"), self.value)
 
     def prefetch(self, row: Value, column: Value) -> None:
         """It may lie outside the matrix."""
@@ -94,17 +96,22 @@ class Rows:
     def load(self, row: Value, column: Value, width: Value | None = None) -> Value:
         b, kind = self.b, ir.VectorType(self.stored, LANES)
         place = b.bitcast(self.address(row, column), kind.as_pointer())
+        if self.dtype == "padded":
+            return b.load(place, align=4)
         count = b.sub(self.width if width is None else width, column)
-        if _HAS_MASKS:
-            arguments = place, INT(1), _first_lanes(b, count), kind(None)
-            x = call(b, f"llvm.masked.load.{_name(kind)}.p0", kind, *arguments)
-        else:
-            spare = cgutils.alloca_once(b, kind)
-            whole = b.icmp_signed(">=", count, INDEX(LANES))
-            with b.if_then(b.not_(whole), likely=False):
-                b.store(kind(None), spare)
-                self._copy(spare, place, count)
-            x = b.load(b.select(whole, place, spare), align=1)
+        result = cgutils.alloca_once(b, kind)
+        with b.if_else(b.icmp_signed(">=", count, INDEX(LANES)), likely=True) as (whole, part):
+            with whole:
+                b.store(b.load(place, align=1), result)
+            with part:
+                if _HAS_MASKS:
+                    arguments = place, INT(1), _first_lanes(b, count), kind(None)
+                    b.store(call(b, f"llvm.masked.load.{_name(kind)}.p0", kind, *arguments), result)
+                else:
+                    spare = cgutils.alloca_once_value(b, kind(None))
+                    self._copy(spare, place, count)
+                    b.store(b.load(spare), result)
+        x = b.load(result)
         if self.dtype == "bfloat16":
             return b.bitcast(b.shl(b.zext(x, INTS), integers(16)), FLOATS)
         return b.uitofp(x, FLOATS) if self.dtype == "uint8" else x
@@ -117,16 +124,19 @@ class Rows:
             # Adding 2**23 rounds to an integer, and leaves it in the float's lowest byte.
             x = b.trunc(b.bitcast(b.fadd(x, FLOATS([2.0**23] * LANES)), INTS), kind)
         place = b.bitcast(self.address(row, column), kind.as_pointer())
+        if self.dtype == "padded":
+            b.store(x, place, align=4)
+            return
         count = b.sub(self.width, column)
-        if _HAS_MASKS:
-            arguments = x, place, INT(1), _first_lanes(b, count)
-            call(b, f"llvm.masked.store.{_name(kind)}.p0", ir.VoidType(), *arguments)
-        else:
-            spare = cgutils.alloca_once(b, kind)
-            whole = b.icmp_signed(">=", count, INDEX(LANES))
-            b.store(x, b.select(whole, place, spare), align=1)
-            with b.if_then(b.not_(whole), likely=False):
-                self._copy(place, spare, count)
+        with b.if_else(b.icmp_signed(">=", count, INDEX(LANES)), likely=True) as (whole, part):
+            with whole:
+                b.store(x, place, align=1)
+            with part:
+                if _HAS_MASKS:
+                    arguments = x, place, INT(1), _first_lanes(b, count)
+                    call(b, f"llvm.masked.store.{_name(kind)}.p0", ir.VoidType(), *arguments)
+                else:
+                    self._copy(place, cgutils.alloca_once_value(b, x), count)
 
     def _copy(self, target: Value, source: Value, count: Value) -> None:
         size = 4 if self.stored == FLOAT else self.stored.width // 8
@@ -236,6 +246,12 @@ def block(b: Builder, x: Rows, row: Value, column: Value, width: Value) -> Value
 def strided(b: Builder, x: Rows, stride: Value) -> Value:
     """The same memory, with another distance between the rows."""
     return b.insert_value(x.value, stride, 2)
+
+
+@primitive(Matrix("padded"), floats)
+def padded(b: Builder, x: Rows) -> Value:
+    """A matrix with room after each row, so that vectors are read and written whole."""
+    return x.value
 
 
 @primitive(floats, Matrix)
@@ -351,3 +367,56 @@ def kept(b: Builder, row_seeds: Value, column_seeds: Value, threshold: Value) ->
 def claim(b: Builder, counter: Value) -> Value:
     """The next number of a counter that all threads share."""
     return b.atomic_rmw("add", counter, INDEX(1), "monotonic")
+
+
+def _to_pairs(b: Builder, x: Value, y: Value, order: list[int]) -> Value:
+    halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+    if HAS_BFLOAT16:
+        both = call(b, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves, y, x)
+    else:
+        rounded = (b.bitcast(_rounded_to_bfloat16(b, each), halves) for each in (x, y))
+        both = b.shuffle_vector(*rounded, _order(range(1, 4 * LANES, 2)))
+    return b.bitcast(b.shuffle_vector(both, both, _order(order)), FLOATS)
+
+
+def _order(lanes: Any) -> Value:
+    return ir.VectorType(INT, 2 * LANES)(list(lanes))
+
+
+@primitive(vector, vector, vector)
+def pair_neighbours(b: Builder, x: Value, y: Value) -> Value:
+    """Round to bfloat16, and put each two neighbours in one lane: first those of ``x``."""
+    return _to_pairs(b, x, y, list(range(2 * LANES)))
+
+
+@primitive(vector, vector, vector)
+def pair_lanes(b: Builder, x: Value, y: Value) -> Value:
+    """Round to bfloat16, and put both vectors' numbers of a lane in that lane."""
+    return _to_pairs(b, x, y, [n // 2 + n % 2 * LANES for n in range(2 * LANES)])
+
+
+def add_pair_products(b: Builder, x: Value, y: Value, sums: Value) -> Value:
+    """As `fma`, for lanes that hold two bfloat16. It needs ``HAS_BFLOAT16``."""
+    factors = b.bitcast(x, INTS), b.bitcast(y, INTS)
+    return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *factors)
+
+
+def add_byte_products(b: Builder, codes: Value, weights: Value, sums: Value) -> Value:
+    """As `fma`, for lanes of four uint8, four int8 and one int32. It needs ``HAS_VNNI``."""
+    operands = (b.bitcast(x, INTS) for x in (sums, codes, weights))
+    return b.bitcast(call(b, "llvm.x86.avx512.vpdpbusd.512", INTS, *operands), FLOATS)
+
+
+def add_integers(b: Builder, x: Value, y: Value) -> Value:
+    return b.bitcast(b.add(b.bitcast(x, INTS), b.bitcast(y, INTS)), FLOATS)
+
+
+@primitive(vector, vector, vector)
+def integer_sum(b: Builder, x: Value, y: Value) -> Value:
+    """The sum of lanes that hold int32, as floats."""
+    return b.sitofp(b.bitcast(add_integers(b, x, y), INTS), FLOATS)
+
+
+@primitive(Matrix("uint8"), floats, index)
+def as_bytes(b: Builder, x: Rows, width: Value) -> Value:
+    return b.insert_value(b.insert_value(x.value, width, 1), b.mul(x.stride, INDEX(4)), 2)
