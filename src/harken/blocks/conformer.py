@@ -73,14 +73,13 @@ class ConformerBlock(SequenceModule):
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        mixers = [
-            (self.attention, self.attention_norm, self.attention_dropout),
-            (self.convolution, self.convolution_norm, self.dropout),
-        ]
         residual = Residual(x, context)
         residual.add(self.first_feed_forward, self.first_norm, self.dropout, weight=0.5)
-        for mixer in reversed(mixers) if self.convolution_first else mixers:
-            residual.add(*mixer)
+        if self.convolution_first:
+            residual.add(self.convolution, self.convolution_norm, self.dropout)
+        residual.add(self.attention, self.attention_norm, self.attention_dropout)
+        if not self.convolution_first:
+            residual.add(self.convolution, self.convolution_norm, self.dropout)
         residual.add(self.last_feed_forward, self.last_norm, self.dropout, weight=0.5)
         return residual.result(self.norm)
 

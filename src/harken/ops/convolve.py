@@ -52,6 +52,8 @@ def convolve(
         reflect: Read the item's reflection beyond its ends, unless the window hides the future.
         valid: Keep only the results whose taps all lie within the item. It needs ``past=0``.
     """
+    if not 0 <= past < weight.shape[2]:
+        raise ValueError(f"past must be one of the {weight.shape[2]} taps, got {past}")
     if valid:
         y, taps = _convolve_line(x, weight, bias, past, stride), weight.shape[2]
         # Half the sum of a number and its magnitude clamps integers and tensors alike.

@@ -96,7 +96,10 @@ def _copy_for_steps(weight: Any) -> tuple[Tensor, Tensor] | None:
         own["copy"] = None
         if cpu.vectors.HAS_VNNI and _levels() == 127 and weight.shape[0] % 4 == 0:
             rows = plain(weight)
-            own["copy"] = rows.view(torch.int32), rows.sum(1, dtype=torch.int32) * -128
+            own["copy"] = (
+                rows.flatten().view(torch.int32).view(len(rows), -1),
+                rows.sum(1, dtype=torch.int32) * -128,
+            )
     return own["copy"]
 
 

@@ -33,7 +33,7 @@ def add_and_normalize(
     if not _suits_kernel(x, branch, norm):
         sums = x.add(pointwise.dropout(branch, dropout), alpha=weight)
         return sums, _plain(sums, *norm, "identity")
-    return _fused(x, branch, norm, draw_mask(*x.shape, dropout, weight), "identity")
+    return _fused(x, branch, norm, draw_mask(x.shape[0], x.shape[1], dropout, weight), "identity")
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, activation: str) -> Tensor:
@@ -74,7 +74,8 @@ class _AddNorm(torch.autograd.Function):
         if grad_y is not None and not needs_plain_backward(grad_sums, grad_y):
             operands = sums, ctx.branch_dtype, *affine, *ctx.options
             return *cpu.norm.backward((grad_sums, grad_y), *operands), None, None, None
-        grad, grads = grad_sums, [None, None]
+        grads: list[Tensor | None] = [None, None]
+        grad = grad_sums
         if grad_y is not None:
             own, *grads = plain_gradients(lambda *x: _plain(*x, *options), (sums, *affine), grad_y)
             grad = own if grad is None else grad + own

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harken.core.checks import check_probabilities
+from harken.core.checks import check_choice, check_probabilities
 from harken.ops import cpu
 from harken.ops.dispatch import needs_gradient, needs_plain_backward, plain_gradients
 from harken.ops.dropout_masks import Mask, draw_mask
@@ -33,6 +33,8 @@ def activate(
         dropout: The probability of zeroing each result.
         overwrite: Nothing else reads ``x``, so it may hold the result.
     """
+    if name not in ACTIVATIONS:
+        check_choice("name", name, ACTIVATIONS)
     if name == "identity" and not (gated or dropout):
         return x
     if dropout:
@@ -78,7 +80,7 @@ class _Activate(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         (name, gated, mask), saved = ctx.options, ctx.saved_tensors
         if not needs_plain_backward(grad):
             grad = cpu.pointwise.backward(grad, saved[0] if saved else grad, name, mask)

@@ -39,24 +39,23 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
         return _recur_traced(x, weights, state)
     if torch.compiler.is_compiling():  # PyTorch compiles no recurrent kernel.
         return torch.compiler.disable(recur)(x, layer, state)
-    if _suits_kernel(x, weights, state):
+    _check(x, weights, state, 1 + lstm)
+    if layout.total and cpu.takes(x.values, state, *weights):
         return recur_fused(x, weights, state, _recur_plain)
     if layout.total and x.values.is_cuda:
         return _recur_packed(x, weights, state)
     return _recur_plain(x, weights, state, zeros)
 
 
-def _suits_kernel(x: Packed, weights: list[Tensor], state: Tensor) -> bool:
-    if not (cpu.takes(x.values, state, *weights) and x.values.dim() == 2):
-        return False
-    (rows, width), hidden, sides = x.values.shape, weights[1].shape[-1], len(weights) // 4
-    gates = (2 + len(state)) * hidden
-    return (
-        rows == sum(x.layout.sizes) > 0
-        and state.shape[1:] == (sides, x.layout.batch_size, hidden)
-        and [w.shape for w in weights]
-        == [(gates, width), (gates, hidden), (gates,), (gates,)] * sides
-    )
+def _check(x: Packed, weights: list[Tensor], state: Tensor, parts: int) -> None:
+    """Neither harken's kernel nor PyTorch's checks all of these."""
+    hidden, sides, layout = weights[1].shape[-1], len(weights) // 4, x.layout
+    gates, width = (2 + parts) * hidden, weights[0].shape[-1]
+    shapes = [(sum(layout.sizes), width), (parts, sides, layout.batch_size, hidden)]
+    shapes += [(gates, width), (gates, hidden), (gates,), (gates,)] * sides
+    given = [tuple(t.shape) for t in (x.values, state, *weights)]
+    if given != shapes:
+        raise ValueError(f"frames, state and weights must have the shapes {shapes}, got {given}")
 
 
 def _recur_plain(

@@ -63,7 +63,7 @@ class _Recurrence(torch.autograd.Function):
         if needs_plain_backward(*grads):
             return None, None, *plain_gradients(plain, (x, state, *weights), grads)
         grad_state, grad_gates, grad_candidates, previous = cpu.recurrence.backward(
-            *grads, ctx.layout, _joined(weights, 1), state, gates, cells, y
+            grads[0], grads[1], ctx.layout, _joined(weights, 1), state, gates, cells, y
         )
         sides = len(weights) // 4
         pairs = zip(grad_gates.chunk(sides, 1), previous.chunk(sides, 1), strict=True)

@@ -94,4 +94,4 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         turn = _rotated if needs_plain_backward(grad) else cpu.pointwise.rotated
-        return turn(grad, *ctx.saved_tensors, -1.0), None
+        return turn(grad, ctx.saved_tensors[0], -1.0), None

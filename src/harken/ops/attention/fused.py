@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from harken.core.checks import check_mask
 from harken.core.packed import Packed
 from harken.core.torch_internals import is_exporting
 from harken.ops import cpu
@@ -10,12 +11,14 @@ from harken.ops.attention.operator import PASSES, Operands, Passes, Problem, run
 from harken.ops.attention.task import Task
 from harken.ops.dispatch import is_plain_cpu, needs_gradient
 
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def supports(queries: Packed, keys: Packed, values: Packed, task: Task) -> bool:
     """Up to 32 bits. Of the parts that are given for each pair, it takes a mask in inference."""
     x = queries.values, keys.values, values.values, *(task.relative or ())[:2]
     pairwise = task.bias, task.observe, task.extra, task.distances
-    if not (cpu.ENABLED and x[0].is_cpu) or x[0].dtype == torch.float64 or is_exporting():
+    if not (cpu.ENABLED and x[0].is_cpu) or x[0].dtype not in _DTYPES or is_exporting():
         return False
     if any(part is not None for part in pairwise):
         return False
@@ -65,6 +68,7 @@ def _check(x: Operands, problem: Problem) -> None:
                 f"it, got {list(x.relative_queries.shape)} and {list(table)}"
             )
     if problem.mask is not None:
+        check_mask("mask", problem.mask)
         items, heads, queries, keys = shape = problem.mask.shape
         if not (
             items in (1, len(rows.sizes))

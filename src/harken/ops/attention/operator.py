@@ -65,7 +65,8 @@ def run_passes(
     """Attend in ``dtype`` with ``PASSES[name]``, and return the rows of the queries."""
     relative: Any = task.relative or (None, None, 0)
     given = queries.values, keys.values, values.values, *relative[:2]
-    q, k, v, *term = [t if t is None or t.dtype == dtype else t.to(dtype) for t in given]
+    cast: Any = [t if t is None or t.dtype == dtype else t.to(dtype) for t in given]
+    q, k, v, *term = cast
     seeds = (draw_seeds(*t.shape[:2], 1, device=t.device) if task.dropout else None for t in (q, k))
     x = Operands(q, k, v, *term, *seeds)
     rows, columns, window = queries.layout, keys.layout, task.window

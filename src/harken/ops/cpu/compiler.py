@@ -1,6 +1,7 @@
 """Compile kernels at their first call, keep them on disk, and run them on PyTorch's threads."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -13,10 +14,10 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
 import torch
 from llvmlite import binding, ir
 from numba import types
+from numba.core.ccallback import CFunc
 from numba.core.compiler import Compiler
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, register_jitable
@@ -79,6 +80,8 @@ class Kernel:
                 words.append(x.buffer_info()[0])
             elif isinstance(x, Tensor):
                 kinds.append(x.dtype)
+                if not x.data_ptr():  # Some gradients are zeros without memory.
+                    copies.append(x := x.clone())
                 if x.is_contiguous():
                     shape = x.shape
                     width = stride = shape[-1] if len(shape) < 3 else shape[1] * shape[2]
@@ -173,12 +176,21 @@ def _compiled(body: Any, parameters: tuple[Any, ...], kinds: tuple[Any, ...]) ->
     named = FunctionType(body.__code__, body.__globals__)
     named.__qualname__ = name = _name(body, kinds)
     if name not in _loaded:
-        options = _OPTIONS | {"sig": types.void(*parameters), "pipeline_class": _Announcing}
+        build = functools.partial(
+            CFunc, named, (parameters, types.void), {}, dict(_OPTIONS), _Announcing
+        )
         try:
-            _loaded[name] = numba.cfunc(cache=True, **options)(named)
+            (compiled := build()).enable_caching()
+            with contextlib.suppress(AttributeError):
+                # Loading would first import all that Numba can compile, SciPy included.
+                compiled._cache.load_overload = compiled._cache._load_overload
+            compiled.compile()
         except Exception as error:  # No folder is writable, the disk is full, or a file is damaged.
             _log.info("The CPU kernel %s cannot be kept on disk: %s", body.__name__, error)
-            _loaded[name] = numba.cfunc(**options)(named)
+            with contextlib.suppress(Exception):
+                compiled._cache.flush()  # So that the next process replaces a damaged file.
+            (compiled := build()).compile()
+        _loaded[name] = compiled
     return _loaded[name].address
 
 

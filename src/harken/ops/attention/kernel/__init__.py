@@ -73,7 +73,7 @@ def _launch(name: str, side: Layout, x: Operands, problem: Problem, *results: Te
     require("triton", "gpu")
     from harken.ops.attention.kernel import programs
 
-    rows, columns, window, align_end, scale, zero, dropout, _ = problem
+    rows, columns, window, align_end, scale, zero, dropout, *_ = problem
     (_, heads, width), value_width, device = x.queries.shape, x.values.shape[2], side.device
     if device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
         raise ValueError(f'attention_route("kernel") needs CUDA tensors, got {device}')
