@@ -49,6 +49,9 @@ def original(name: str) -> Transcribe:
     if "whisper" in name:
         model = transformers.WhisperForConditionalGeneration.from_pretrained(name).float()
         return one_by_one(name, lambda inputs: model.generate(**inputs, language="en"))
+    if "tdt" in name:
+        model = transformers.ParakeetForTDT.from_pretrained(name, dtype=torch.float32)
+        return one_by_one(name, lambda inputs: model.generate(**inputs).sequences)
     model = transformers.AutoModelForCTC.from_pretrained(name, dtype=torch.float32)
     return one_by_one(name, lambda inputs: model(**inputs).logits.argmax(-1))
 
@@ -101,7 +104,7 @@ def main() -> None:
     files, name = [options.folder / f"{name}.flac" for name in names], options.name
     with tempfile.TemporaryDirectory() as scratch:
         makers = {"transformers": partial(original, name)}
-        if "parakeet" in name:
+        if "parakeet-ctc" in name:
             makers["ONNX Runtime"] = partial(onnx_runtime, name, Path(scratch), False)
             makers["ONNX Runtime, int8"] = partial(onnx_runtime, name, Path(scratch), True)
         if "whisper" in name:

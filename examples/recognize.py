@@ -1,10 +1,12 @@
-"""Train a CTC speech recognizer from audio files and their transcripts.
+"""Train a speech recognizer from audio files and their transcripts.
 
     python -m examples.recognize FOLDER OUTPUT
     harken transcribe --model OUTPUT recording.wav
 
 FOLDER holds train.csv and, optionally, test.csv. A row is an audio file, relative to the table,
 and its text. Frames are samples.
+
+It is a CTC model or, with --transducer, a transducer that streams.
 
 --fsdd first writes both tables for the Free Spoken Digit Dataset (Jackson et al., CC BY-SA 4.0):
 the folder "recordings" of https://github.com/Jakobovski/free-spoken-digit-dataset.
@@ -20,6 +22,8 @@ import harken
 from examples import recipe, tables
 
 MELS, DIM, TOKENS = 40, 96, 128
+# Frames of 40 ms.
+WINDOW = harken.Window.chunked(16, left_chunks=4)
 
 
 def train_tokenizer(texts):
@@ -33,15 +37,17 @@ def train_tokenizer(texts):
     return tokenizer
 
 
-def build(tokenizer, sample_rate):
-    return harken.CTCRecognizer(
+def build(tokenizer, sample_rate, transducer):
+    kind = harken.TransducerRecognizer if transducer else harken.CTCRecognizer
+    sizes = {"dim": DIM, "num_layers": 2, "num_heads": 4, "kernel_size": 15}
+    return kind(
         frontend=torch.nn.Sequential(
             harken.LogMel(sample_rate=sample_rate, num_mels=MELS),
             harken.BatchNorm(MELS),
             harken.SpecAugment(band_width=MELS // 6),
             harken.ConvolutionalSubsampling(input_dim=MELS, dim=DIM, channels=32),
         ),
-        encoder=harken.ConformerEncoder(dim=DIM, num_layers=2, num_heads=4, kernel_size=15),
+        encoder=harken.ConformerEncoder(**sizes, window=WINDOW if transducer else None),
         vocab_size=tokenizer.get_vocab_size(),
         tokenizer=tokenizer,
         sample_rate=sample_rate,
@@ -63,6 +69,8 @@ def encode(model, rows):
 
 
 def loss(model, samples, tokens):
+    if isinstance(model, harken.Transducer):
+        return harken.transducer_loss(model(samples, targets=tokens), skip_impossible=True)
     return harken.ctc_loss(model(samples), tokens, blank=model.blank, skip_impossible=True)
 
 
@@ -71,6 +79,16 @@ def report(model, rows):
         heard = [transcript.text for transcript in model.transcribe([row.audio for row in rows])]
         error = jiwer.wer([row.text for row in rows], heard)
         print(f"Word error on {len(rows)} test recordings: {error:.1%}")
+
+
+def report_streamed(model, rows):
+    """Push each recording a tenth of a second at a time."""
+    pieces = [model.tokenizer.id_to_token(token) for token in range(model.vocab_size)]
+    captions, heard = harken.Captions(model, pieces), []
+    for row in rows:
+        parts = row.samples(model.sample_rate).split(model.sample_rate // 10)
+        heard.append("".join(map(captions.push, parts)) + captions.flush())
+    print(f"Streamed: {jiwer.wer([row.text for row in rows], heard):.1%}")
 
 
 def parse(parser, arguments):
@@ -89,12 +107,16 @@ def main(arguments=None):
     parser = recipe.options(__doc__, epochs=25, max_frames=100_000, learning_rate=2e-3)
     parser.add_argument("--sample-rate", type=int, default=16_000, help="the model's, in hertz")
     parser.add_argument("--fsdd", type=Path, help="write the tables for these spoken digits")
+    parser.add_argument("--transducer", action="store_true", help="train one, instead of CTC")
     settings, train, test = parse(parser, arguments)
 
     torch.manual_seed(0)
-    model = build(train_tokenizer(row.text for row in train), settings.pop("sample_rate"))
+    tokenizer, transducer = train_tokenizer(row.text for row in train), settings.pop("transducer")
+    model = build(tokenizer, settings.pop("sample_rate"), transducer)
     recipe.fit(model, loss, encode(model, train), **settings)
     report(model, test)
+    if transducer and test:
+        report_streamed(model, test)
 
 
 if __name__ == "__main__":

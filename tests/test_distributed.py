@@ -26,6 +26,10 @@ def recogniser():
     return harken.CTCModel(encoder=encoder, vocab_size=4)
 
 
+def transducer():
+    return harken.Transducer(encoder=recogniser().encoder, vocab_size=4, durations=(0, 1, 2))
+
+
 def fusion():
     text = harken.PooledEncoder(
         frontend=harken.Embedding(vocab_size=9, dim=4),
@@ -43,13 +47,16 @@ def loss(model, rank, step, kind):
     x = harken.pack([torch.randn(n, 8) for n in LENGTHS[rank]])
     if kind is recogniser:
         return model(x).values.sin().sum()
+    if kind is transducer:
+        lattice = model(x, targets=[[[1, 2], [], [3]], [[2] * 40, [1]]][rank])
+        return harken.transducer_loss(lattice)
     others = {"text": torch.randint(9, (2, 5)), "video": torch.randn(2, 3, 4)} if rank else {}
     return model({"audio": x, **others}).sin().sum()
 
 
 def worker(rank, store):
     torch.set_num_threads(1)
-    cases = [(kind, *reference(kind)) for kind in (recogniser, fusion)]
+    cases = [(kind, *reference(kind)) for kind in (recogniser, transducer, fusion)]
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), 2, rank)
     for (kind, model, expected), engine in product(cases, (DistributedDataParallel, sharded)):
         parallel = engine(copy.deepcopy(model))

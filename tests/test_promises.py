@@ -148,6 +148,19 @@ CASES = [
         torch.randn,
     ),
     Case(h.SpecAugment(band_width=2)),
+    Case(
+        h.LogMel(sample_rate=400, num_mels=4, floor=0.01, preemphasis=0.9, center=True, delay=True),
+        torch.randn,
+    ),
+    *(
+        Case(h.ConvolutionalSubsampling(input_dim=8, dim=4, padding=p))
+        for p in ("causal", "delayed")
+    ),
+    Case(
+        h.LanguageModel(decoder=h.TransformerDecoder(**SIZES, cross_attention=None), vocab_size=9),
+        tokens,
+    ),
+    Case(h.Predictor(decoder=recurrent(), vocab_size=9, output_dim=4), tokens),
     Case(Fusion(), with_memory, WHOLE),
     Case(h.TransformerEncoder(**SIZES).blocks[0]),
     Case(h.ConformerEncoder(**SIZES).blocks[0]),
@@ -180,5 +193,7 @@ def test_every_public_module_has_a_case():
     public = (getattr(h, name) for name in h.__all__)
     classes = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)} - BASES
     takes_batches = {x for x in classes if issubclass(x, tuple(BASES - {h.Positions}))}
+    # They give lattices, and tests/models/test_transducer.py holds those to the promises.
+    transducers = {h.Transducer, h.TransducerRecognizer}
     assert takes_batches <= {type(case.module) for case in CASES}
-    assert classes <= {type(part) for case in CASES for part in case.module.modules()}
+    assert classes <= {type(part) for case in CASES for part in case.module.modules()} | transducers

@@ -43,13 +43,17 @@ from harken.layers.positions import (
 from harken.layers.recurrent import RecurrentEncoder
 from harken.layers.subsampling import ConvolutionalSubsampling, StridedConvolution
 from harken.models.classifiers import Classifier, FrameClassifier, PooledEncoder
-from harken.models.ctc import CTCModel, ctc_greedy, ctc_loss
+from harken.models.ctc import CTCModel, ctc_greedy, ctc_loss, ctc_search
 from harken.models.fusion import LateFusion
+from harken.models.language import LanguageModel, Predictor
+from harken.models.lattice import Lattice, join, transducer_loss
 from harken.models.seq2seq import SequenceToSequence
+from harken.models.transducer import Transducer
 from harken.ops import attention_route, rotate, sinusoids
 from harken.runtime.decoding import Decoding
 from harken.runtime.exporting import export
 from harken.runtime.freezing import freeze, quantize
+from harken.runtime.language_scorer import LanguageModelScorer
 from harken.runtime.scorers import CTCPrefixScorer, Scorer
 from harken.runtime.search import Hypothesis
 from harken.runtime.streaming import Stream, stream
@@ -58,6 +62,7 @@ from harken.speech.captions import Captions
 from harken.speech.ctc import CTCRecognizer
 from harken.speech.features import LogMel, SpecAugment
 from harken.speech.transcripts import Transcript, Word
+from harken.speech.transducer import TransducerRecognizer
 from harken.store import load, save
 
 __all__ = [
@@ -95,7 +100,10 @@ __all__ = [
     "ItemModule",
     "ItemNorm",
     "KeyValueAttention",
+    "LanguageModel",
+    "LanguageModelScorer",
     "LateFusion",
+    "Lattice",
     "LearnedPositions",
     "Linear",
     "LocationAwareAttention",
@@ -107,6 +115,7 @@ __all__ = [
     "PooledEncoder",
     "Pooling",
     "Positions",
+    "Predictor",
     "Recording",
     "RecurrentDecoder",
     "RecurrentEncoder",
@@ -124,6 +133,8 @@ __all__ = [
     "Stream",
     "StridedConvolution",
     "Transcript",
+    "Transducer",
+    "TransducerRecognizer",
     "TransformerBlock",
     "TransformerDecoder",
     "TransformerEncoder",
@@ -140,10 +151,12 @@ __all__ = [
     "convert",
     "ctc_greedy",
     "ctc_loss",
+    "ctc_search",
     "export",
     "freeze",
     "functional",
     "init_xavier",
+    "join",
     "load",
     "masks",
     "ops",
@@ -157,4 +170,5 @@ __all__ = [
     "sinusoids",
     "stream",
     "testing",
+    "transducer_loss",
 ]

@@ -54,7 +54,7 @@ def command() -> Any:
         format: Annotated[Format, option("json has the time of each word.")] = Format.txt,
         output: Annotated[Path | None, option("A folder, for one new file per input.")] = None,
         language: Annotated[str | None, option("Whisper's; by default it is detected.")] = None,
-        beams: Annotated[int, typer.Option(help="Hypotheses in Whisper's search.", min=1)] = 1,
+        beams: Annotated[int, typer.Option(help="Hypotheses in the search.", min=1)] = 1,
     ) -> None:
         """Write down what is said in each file."""
         if output is None and len(files) > 1 and format in (Format.srt, Format.vtt):

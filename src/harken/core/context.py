@@ -187,6 +187,28 @@ class Context:
         self._require_whole_chunks(type(owner).__name__)
         return x if self.state is None else self.state.extend(owner, x, frames)
 
+    def with_tail(self, owner: nn.Module, x: Packed) -> Packed:
+        """Append a frame of zeros to each sequence that ends here. Offline all do.
+
+        So that a stream calls it once more at its end, ``owner.has_tail`` must be True.
+        """
+        old = x.layout
+        if self.state is None:
+            new = old.resized(lambda length: length + 1)
+        elif (ends := self.state.ends) is None:
+            raise Unsupported(
+                f"{type(owner).__name__} adds frames where an item ends, which an exported step or "
+                "a search does not know. Export the model itself"
+            )
+        elif not ends:
+            return x
+        else:
+            new = Layout.from_sizes([n + (i in ends) for i, n in enumerate(old.sizes)], old.device)
+            new.starts, new.constants = old.starts, old.constants
+            new.time_range = old.time_range and (old.time_range[0], old.time_range[1] + 1)
+        values = x.values.new_zeros(new.total, *x.values.shape[1:])
+        return Packed(values.index_put((new.offsets[old.items] + old.positions,), x.values), new)
+
     def without_history(self, y: Packed, new: Layout) -> Packed:
         """Keep each sequence's last frames in ``y``, as many as it has in ``new``."""
         if self.state is None:

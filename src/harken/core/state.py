@@ -25,10 +25,12 @@ class State:
         entries: What each call of each layer has left.
         constants: What derives from weights, and lasts as long as the stream or the search.
         whole_chunks: Whether each step ends with a window's chunk.
+        ends: The sequences that end with this step, or None if that is not known.
         spare: The least room for new frames that `append` makes, or 0 for none.
     """
 
     whole_chunks = True
+    ends: Sequence[int] | None = None
 
     def __init__(self, entries: dict[Any, Any], constants: dict[Hashable, Any], spare: int) -> None:
         self.entries, self.constants, self.spare = entries, constants, spare

@@ -9,7 +9,7 @@ from harken.core.checks import check_counts, describe, holds_tokens
 from harken.core.context import Context
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
-from harken.layers.basic import Dropout
+from harken.layers.basic import Dropout, Linear
 from harken.layers.noise import GaussianNoise
 
 
@@ -82,3 +82,15 @@ class Embedding(SequenceModule):
                 f"{int(tokens.min())} to {int(tokens.max())}. For padding, pass the lengths too"
             ) from None
         return x.with_values(self.dropout(self.noise(vectors)) * self.scale)
+
+
+def tie(head: nn.Module | None, embedding: nn.Module | None) -> None:
+    """Make the one table within ``embedding`` the weight of ``head``."""
+    parts = () if embedding is None else embedding.modules()
+    tables = [part.weight for part in parts if isinstance(part, nn.Embedding)]
+    shapes = [list(table.shape) for table in tables]
+    if not isinstance(head, Linear) or shapes != [list(head.weight.shape)]:
+        raise ValueError(
+            f"tie_embeddings needs one target embedding of [vocab_size, dim], got {shapes}"
+        )
+    head.weight = tables[0]

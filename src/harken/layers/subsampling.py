@@ -1,6 +1,9 @@
 """The convolutional front end of speech encoders."""
 
+from typing import Literal
+
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from harken import ops
@@ -26,6 +29,9 @@ class ConvolutionalSubsampling(ResizingModule):
         channels: Channels of the convolutions; by default ``dim``.
         activation: Follows each convolution.
         separable: Make all but the first depthwise-separable, which is much cheaper.
+        padding: With ``"causal"``, each convolution has two frames and bands of zeros before and
+            one after, and so turns ``n`` into ``n // 2 + 1``. ``"delayed"`` is the same for input
+            that begins with one of those frames already, as that of ``LogMel(delay=True)`` does.
 
     >>> subsampling = ConvolutionalSubsampling(input_dim=80, dim=8)
     >>> y, lengths = subsampling(torch.randn(2, 20, 80), [20, 9])
@@ -42,8 +48,10 @@ class ConvolutionalSubsampling(ResizingModule):
         channels: int | None = None,
         activation: Activation = "relu",
         separable: bool = False,
+        padding: Literal["same", "causal", "delayed"] = "same",
     ) -> None:
         super().__init__()
+        check_choice("padding", padding, ("same", "causal", "delayed"))
         channels = dim if channels is None else channels
         check_counts(input_dim=input_dim, dim=dim, channels=channels, factor=factor)
         check_choice("factor", factor, (2, 4, 8, 16))
@@ -52,7 +60,12 @@ class ConvolutionalSubsampling(ResizingModule):
             _Halve(channels if stage else 1, channels, activation, separable and stage > 0)
             for stage in range(int(factor).bit_length() - 1)
         )
-        self.project = Linear(-(-input_dim // factor) * channels, dim)
+        bands = input_dim
+        for index, stage in enumerate(self.stages):
+            if padding != "same":
+                vars(stage).update(pads_bands=True, has_tail=padding == "causal" or index > 0)
+            bands = (bands + 1) // 2 if padding == "same" else bands // 2 + 1
+        self.project = Linear(bands * channels, dim)
 
     def compute(self, x: Packed, context: Context) -> Packed:
         x = x.with_values(x.values[:, :, None])
@@ -65,6 +78,7 @@ class _Halve(ResizingModule):
     """Halve time and frequency, on frames of ``[bands, channels]``."""
 
     stride = 2
+    pads_bands = has_tail = False
 
     def __init__(
         self, in_channels: int, out_channels: int, activation: Activation, separable: bool
@@ -79,8 +93,11 @@ class _Halve(ResizingModule):
         self.activation = make_activation(activation)
 
     def compute(self, x: Packed, context: Context) -> Packed:
-        # Two frames of history, of which one is read, keep the stride in step.
-        y = ops.convolve(context.with_history(self, x, 2), self.weight, self.bias, past=1, stride=2)
+        x = x.map(lambda bands: F.pad(bands, (0, 0, 1, 0))) if self.pads_bands else x
+        x = context.with_tail(self, x) if self.has_tail else x
+        # Two frames of history keep the stride in step.
+        frames, past = context.with_history(self, x, 2), 2 if self.has_tail else 1
+        y = ops.convolve(frames, self.weight, self.bias, past=past, stride=2)
         if context.state is not None:
             y = context.without_history(y, x.layout.resized(lambda length: (length + 1) // 2))
         if self.pointwise is None:

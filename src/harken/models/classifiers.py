@@ -48,11 +48,11 @@ class PooledEncoder(ItemModule):
         dim: int | None = None,
     ) -> None:
         super().__init__()
-        _add_encoder(self, frontend, encoder)
+        add_encoder(self, frontend, encoder)
         self.dim: Any = output_dim(encoder, dim)
         self.pooling: Pooling | None = None
         if pooling != "mean" or not isinstance(encoder, ItemModule):
-            _check_gives_frames(encoder)
+            check_gives_frames(encoder)
             self.pooling = pooling if isinstance(pooling, Pooling) else Pooling(mode=pooling)
             check_joins(encoder, self.pooling, ("encoder", "pooling"))
             _check_ends(encoder, self.pooling.mode)
@@ -133,8 +133,8 @@ class FrameClassifier(ResizingModule):
         dim: int | None = None,
     ) -> None:
         super().__init__()
-        _add_encoder(self, frontend, encoder)
-        _check_gives_frames(encoder)
+        add_encoder(self, frontend, encoder)
+        check_gives_frames(encoder)
         self.dropout = Dropout(dropout)
         self.head = make_head(output_dim(encoder, dim), num_classes, head)
 
@@ -143,14 +143,14 @@ class FrameClassifier(ResizingModule):
         return apply(self.head, y.map(self.dropout), context)
 
 
-def _add_encoder(model: Module, frontend: nn.Module | None, encoder: nn.Module) -> None:
+def add_encoder(model: Module, frontend: nn.Module | None, encoder: nn.Module) -> None:
     check_instance("encoder", encoder, Module, "harken.TransformerEncoder(...)")
     check_joins(frontend, encoder, ("frontend", "encoder"))
     model.input_dim = input_dim(encoder if frontend is None else frontend)
     model.frontend, model.encoder = check_part("frontend", frontend), encoder
 
 
-def _check_gives_frames(encoder: nn.Module) -> None:
+def check_gives_frames(encoder: nn.Module) -> None:
     if isinstance(encoder, ItemModule):
         raise TypeError(f"encoder must give frames, but a {type(encoder).__name__} pools them")
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,19 @@ from harken.core.devices import to_device
 from harken.core.groups import length_groups, map_groups
 from harken.core.packed import Packed, as_packed, pack
 from harken.models.classifiers import FrameClassifier
-from harken.models.tokens import Tokens, as_tokens, check_tokens
+from harken.models.tokens import (
+    REDUCTIONS,
+    Reduction,
+    Tokens,
+    as_tokens,
+    check_no_blank,
+    check_tokens,
+    reduced,
+)
 from harken.ops.dispatch import at_least_float32
+from harken.runtime.ctc_search import search_prefixes
+from harken.runtime.scorers import Scorer
+from harken.runtime.search import Hypothesis, check_search
 
 
 class CTCModel(FrameClassifier):
@@ -59,7 +70,7 @@ def ctc_loss(
     target_lengths: Lengths | None = None,
     *,
     blank: int = 0,
-    reduction: Literal["mean", "sum", "none"] = "mean",
+    reduction: Reduction = "mean",
     skip_impossible: bool = False,
 ) -> Tensor:
     """The negative log-likelihood of the targets, in float32 or better.
@@ -77,7 +88,7 @@ def ctc_loss(
     >>> ctc_loss(torch.zeros(1, 2, 2), [[1]]).neg().exp()  # Three of the four paths spell "1".
     tensor(0.7500)
     """
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_choice("reduction", reduction, REDUCTIONS)
     frames = _as_logits(logits, lengths, blank)
     tokens = as_tokens(targets, target_lengths, "targets", "target_lengths")
     if len(tokens) != len(frames):
@@ -106,11 +117,7 @@ def ctc_loss(
         )
     else:
         losses = scores.sum(-1)
-    if reduction == "mean":
-        return (losses / to_device(tokens.lengths, losses.device).clamp(min=1)).sum() / max(
-            len(frames), 1
-        )
-    return losses.sum() if reduction == "sum" else losses
+    return reduced(losses, to_device(tokens.lengths, losses.device), reduction)
 
 
 def ctc_greedy(
@@ -126,6 +133,32 @@ def ctc_greedy(
     return [[token for token in item if token != blank] for item in merged]
 
 
+def ctc_search(
+    logits: Tensor | Packed,
+    lengths: Lengths | None = None,
+    *,
+    beams: int = 8,
+    n_best: int = 1,
+    blank: int = 0,
+    scorers: Sequence[Scorer] = (),
+) -> list[list[Hypothesis]]:
+    """Prefix beam search (Hannun et al., 2014). It gives each item's hypotheses, best first.
+
+    Args:
+        logits, lengths, blank: As for `ctc_loss`.
+        beams: Prefixes kept per item.
+        n_best: How many to return.
+        scorers: Other opinions, such as a `LanguageModelScorer`. The logits are their memory.
+
+    >>> ((best,),) = ctc_search(torch.tensor([[[0.6, 0.4], [0.6, 0.4]]]).log())
+    >>> best.tokens  # Greedy search gives none, but three of the four paths spell this.
+    [1]
+    """
+    check_search(beams, n_best, scorers)
+    found = search_prefixes(_as_logits(logits, lengths, blank), beams, blank, scorers)
+    return [hypotheses[:n_best] for hypotheses in found]
+
+
 def _as_logits(logits: Tensor | Packed, lengths: Lengths | None, blank: int) -> Packed:
     if isinstance(logits, tuple):
         raise TypeError("logits is a tuple. For padded input, take logits, lengths = model(...)")
@@ -139,13 +172,9 @@ def _as_logits(logits: Tensor | Packed, lengths: Lengths | None, blank: int) -> 
 
 
 def _check_targets(tokens: Packed, sizes: Sequence[int], blank: int, skip_impossible: bool) -> None:
-    for item, (target, size) in enumerate(zip(tokens.to("cpu").unbind(), sizes, strict=True)):
+    check_no_blank(tokens := tokens.to("cpu"), blank)
+    for item, (target, size) in enumerate(zip(tokens.unbind(), sizes, strict=True)):
         ids = target.tolist()
-        if blank in ids:
-            raise ValueError(
-                f"targets[{item}] holds the blank, {blank}. Number the tokens around it, and "
-                "for padded targets pass target_lengths"
-            )
         needed = len(ids) + sum(a == b for a, b in pairwise(ids))
         if needed > size and not skip_impossible:
             raise ValueError(

@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from harken.core.checks import Lengths, check_counts, check_instance
 from harken.core.context import Context
 from harken.core.cross import CrossModule
-from harken.core.devices import to_device
 from harken.core.module import Module, Options
 from harken.core.packed import Packed, as_packed
 from harken.core.parts import apply, check_part
 from harken.core.widths import check_joins, input_dim, output_dim
 from harken.core.window import CAUSAL, Window
 from harken.layers.basic import Linear
-from harken.layers.embedding import Embedding
+from harken.layers.embedding import Embedding, tie
 from harken.layers.positions import LearnedPositions
-from harken.models.tokens import Tokens, as_tokens
+from harken.models.tokens import Tokens, as_tokens, tokens_beside
 from harken.runtime.decoding import Decoding
 from harken.runtime.modes import beside_view, eval_view
 from harken.runtime.scorers import Scorer
@@ -146,6 +145,7 @@ class SequenceToSequence(Module):
         max_length: int | None = None,
         min_length: int = 0,
         length_penalty: float = 1.0,
+        temperature: float = 1.0,
         scorers: Sequence[Scorer] = (),
         window: Window | None = None,
         cache: bool = True,
@@ -160,6 +160,7 @@ class SequenceToSequence(Module):
             max_length: The most tokens; by default ten more than twice the item's memory.
             min_length: The fewest tokens.
             length_penalty: Scores are divided by their length to this power.
+            temperature: Divides the decoder's logits. Above 1 it gives other tokens more chance.
             scorers: Other opinions, such as a `CTCPrefixScorer`.
             window: The encoder's window.
             cache: With False, run each whole prefix again, which gives the same result slowly.
@@ -173,6 +174,7 @@ class SequenceToSequence(Module):
             n_best=n_best,
             min_length=min_length,
             length_penalty=length_penalty,
+            temperature=temperature,
             scorers=scorers,
         )
         if isinstance(self.target, Embedding) and bos >= self.target.vocab_size:
@@ -208,12 +210,7 @@ class SequenceToSequence(Module):
     def _targets(self, targets: Tokens, lengths: Lengths | None, lengths_name: str) -> Packed:
         if isinstance(targets, Tensor | Packed):
             return as_packed(targets, lengths, "targets", lengths_name)
-        device = next(self.decoder.parameters()).device
-        return (
-            as_tokens(targets, lengths, "targets", lengths_name)
-            .map(lambda ids: to_device(ids, device))
-            .to(device)
-        )
+        return tokens_beside(self.decoder, as_tokens(targets, lengths, "targets", lengths_name))
 
     def _most_tokens(self) -> float:
         tables = (m for m in self.decoder.modules() if isinstance(m, LearnedPositions))
@@ -221,11 +218,4 @@ class SequenceToSequence(Module):
 
     def tie(self) -> None:
         """Make the target embedding's table the weight of ``head``."""
-        parts = () if self.target is None else self.target.modules()
-        tables = [part.weight for part in parts if isinstance(part, nn.Embedding)]
-        shapes = [list(table.shape) for table in tables]
-        if not isinstance(self.head, Linear) or shapes != [list(self.head.weight.shape)]:
-            raise ValueError(
-                f"tie_embeddings needs one target embedding of [vocab_size, dim], got {shapes}"
-            )
-        self.head.weight = tables[0]
+        tie(self.head, self.target)

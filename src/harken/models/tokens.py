@@ -1,15 +1,19 @@
 """Token sequences, in the forms that users hold them."""
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harken.core.checks import Lengths, describe, holds_tokens
+from harken.core.devices import to_device
 from harken.core.layout import Layout
 from harken.core.packed import Packed, as_packed
 
 Tokens = Tensor | Packed | Sequence[Sequence[int] | Tensor]
+Reduction = Literal["mean", "sum", "none"]
+REDUCTIONS = get_args(Reduction)
 
 
 def as_tokens(tokens: Tokens, lengths: Lengths | None, name: str, lengths_name: str) -> Packed:
@@ -35,6 +39,28 @@ def check_tokens(name: str, tokens: Packed, vocab_size: int) -> None:
             f"{name} must hold tokens from 0 to {vocab_size - 1}, got {int(outside[0])}. "
             "If that is padding, pass the lengths too"
         )
+
+
+def check_no_blank(targets: Packed, blank: int) -> None:
+    """The targets are on the host."""
+    if len(items := targets.layout.items[targets.values == blank]):
+        raise ValueError(
+            f"targets[{int(items[0])}] holds the blank, {blank}. Number the tokens around it, and "
+            "for padded targets pass target_lengths"
+        )
+
+
+def reduced(losses: Tensor, tokens: Tensor, reduction: Reduction) -> Tensor:
+    """``"mean"`` averages each item's loss per token."""
+    if reduction == "mean":
+        return (losses / tokens.clamp(min=1)).sum() / max(len(losses), 1)
+    return losses.sum() if reduction == "sum" else losses
+
+
+def tokens_beside(module: nn.Module, tokens: Packed) -> Packed:
+    """The tokens, on the device of a module's weights."""
+    device = next(module.parameters()).device
+    return tokens.map(lambda ids: to_device(ids, device)).to(device)
 
 
 def _from_lists(items: Sequence[Sequence[int] | Tensor], name: str) -> Packed:

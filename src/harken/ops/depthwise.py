@@ -11,12 +11,18 @@ from torch import Tensor
 from harken.core.packed import Packed
 from harken.core.window import Window
 from harken.ops import cpu
-from harken.ops.dispatch import needs_gradient, needs_plain_backward, plain_gradients
+from harken.ops.dispatch import (
+    autocast_dtype,
+    needs_gradient,
+    needs_plain_backward,
+    plain_gradients,
+)
 
 
 def suits_depthwise(x: Packed, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         cpu.takes(x.values, weight, bias)
+        and autocast_dtype(x.values) in cpu.DTYPES
         and (x.values.dim(), weight.dim()) == (2, 3)
         and weight.shape[:2] == (x.values.shape[1], 1)
         and (bias is None or bias.shape == weight.shape[:1])
@@ -37,14 +43,17 @@ def convolve_depthwise(
 ) -> Packed:
     """As `convolve`. ``plain`` gives the same result from the three tensors."""
     layout, rows = x.layout, x.values.shape[0]
+    values = (
+        x.values if (dtype := autocast_dtype(x.values)) is x.values.dtype else x.values.to(dtype)
+    )
     bounds = layout.cached("bounds", lambda: array("q", [0, *accumulate(layout.sizes)]))
     right = rows if window.right is None else min(window.right, rows)
     reach = cpu.convolution.Reach(
         past, right, min(window.chunk, rows), reflect and window.right is None
     )
-    if needs_gradient(x.values, weight, bias):
-        return Packed(_Depthwise.apply(x.values, weight, bias, bounds, reach, plain), layout)
-    return Packed(cpu.convolution.forward(x.values, weight, bias, bounds, reach), layout)
+    if needs_gradient(values, weight, bias):
+        return Packed(_Depthwise.apply(values, weight, bias, bounds, reach, plain), layout)
+    return Packed(cpu.convolution.forward(values, weight, bias, bounds, reach), layout)
 
 
 class _Depthwise(torch.autograd.Function):

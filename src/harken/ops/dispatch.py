@@ -79,6 +79,11 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The type in which the CPU would multiply ``x``, which has at most 32 bits."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+
+
 def no_autocast(device: torch.device) -> AbstractContextManager[None]:
     """Switch autocast off, on a device that has it."""
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

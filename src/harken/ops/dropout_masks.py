@@ -47,4 +47,5 @@ def draw_seeds(*shape: int, device: torch.device | str = "cpu") -> Tensor:
 
 def dropout_rule(p: float) -> tuple[int, float]:
     """The least product of seeds with which an element stays, and the factor that it then gets."""
+    p = float(p)
     return min(round(p * 2**32), 2**32 - 1) - 2**31, 1 / (1 - p) if p < 1 else 0.0

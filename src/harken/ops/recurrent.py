@@ -11,6 +11,7 @@ from harken.core.groups import length_groups, map_groups
 from harken.core.packed import Packed, pack
 from harken.core.torch_internals import is_exporting
 from harken.ops import cpu
+from harken.ops.dispatch import autocast_dtype
 from harken.ops.items import State, scan
 from harken.ops.pooling import pool
 from harken.ops.recurrent_fused import recur_fused
@@ -41,7 +42,9 @@ def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tu
         return torch.compiler.disable(recur)(x, layer, state)
     _check(x, weights, state, 1 + lstm)
     if layout.total and cpu.takes(x.values, state, *weights):
-        return recur_fused(x, weights, state, _recur_plain)
+        # Autocast lowers the type of PyTorch's LSTM, but not of its GRU.
+        dtype = autocast_dtype(x.values) if lstm else x.values.dtype
+        return recur_fused(x, weights, state, _recur_plain, dtype)
     if layout.total and x.values.is_cuda:
         return _recur_packed(x, weights, state)
     return _recur_plain(x, weights, state, zeros)

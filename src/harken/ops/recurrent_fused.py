@@ -22,7 +22,7 @@ Plain = Callable[[Packed, list[Tensor], Tensor], tuple[Packed, Tensor]]
 
 @without_autocast
 def recur_fused(
-    x: Packed, weights: list[Tensor], state: Tensor, plain: Plain
+    x: Packed, weights: list[Tensor], state: Tensor, plain: Plain, dtype: torch.dtype
 ) -> tuple[Packed, Tensor]:
     """As `recur`, in float32, with the four weights of each direction in a row."""
     tensors = [t.float() for t in (x.values, state, *weights)]
@@ -30,7 +30,7 @@ def recur_fused(
         y, final = _Recurrence.apply(x.layout, plain, *tensors)
     else:
         y, final, *_ = _forward(x.layout, False, *tensors)
-    return Packed(y.to(x.values.dtype), x.layout), final.to(x.values.dtype)
+    return Packed(y.to(dtype), x.layout), final.to(dtype)
 
 
 def _joined(weights: Any, number: int) -> Tensor:
@@ -40,21 +40,21 @@ def _joined(weights: Any, number: int) -> Tensor:
 def _forward(layout: Layout, keep: bool, x: Tensor, state: Tensor, *weights: Tensor) -> Any:
     gates = linear(x, _joined(weights, 0), _joined(weights, 2))
     recurrent = _joined(weights, 1), _joined(weights, 3)
-    return *cpu.recurrence.forward(gates, layout, *recurrent, state, keep), gates
+    return cpu.recurrence.forward(gates, layout, *recurrent, state, keep)
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layout: Layout, plain: Plain, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        y, final, cells, gates = _forward(layout, True, *inputs)
+        y, final, *saved = _forward(layout, True, *inputs)
         ctx.layout, ctx.plain = layout, plain
-        ctx.save_for_backward(gates, cells, y, *inputs)
+        ctx.save_for_backward(*saved, *inputs)
         return y, final
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gates, cells, y, x, state, *weights = ctx.saved_tensors
+        gates, cells, previous, x, state, *weights = ctx.saved_tensors
 
         def plain(x: Tensor, state: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
             y, final = ctx.plain(Packed(x, ctx.layout), list(weights), state)
@@ -62,8 +62,8 @@ class _Recurrence(torch.autograd.Function):
 
         if needs_plain_backward(*grads):
             return None, None, *plain_gradients(plain, (x, state, *weights), grads)
-        grad_state, grad_gates, grad_candidates, previous = cpu.recurrence.backward(
-            grads[0], grads[1], ctx.layout, _joined(weights, 1), state, gates, cells, y
+        grad_state, grad_gates, grad_candidates = cpu.recurrence.backward(
+            grads, ctx.layout, _joined(weights, 1), state, gates, cells, previous
         )
         sides = len(weights) // 4
         pairs = zip(grad_gates.chunk(sides, 1), previous.chunk(sides, 1), strict=True)

@@ -36,10 +36,13 @@ def export(
     Args:
         module: An encoder, a CTC model or a classifier, in float32 on the CPU. A `Stream` gives
             its step, which also takes each ``state.*`` and returns each ``new_state.*``.
-        path: The file. Weights of over 2 GB go beside it, in ``path`` + ``".data"``.
+        path: The file. Weights of over 2 GB go beside it, in ``path`` + ``".data"``. For a
+            `Transducer` it is a folder, which gets its encoder, its predictor and its joiner.
         example: One ``[time, ...]`` item, if the module does not say what it takes.
     """
     runtime, _ = require("onnxruntime", "onnx"), require("onnxscript", "onnx")
+    if (parts := getattr(module, "exported_parts", None)) is not None:
+        return _export_parts(parts(), Path(path), example)
     root = module.module if isinstance(module, Stream) else module
     item = _check(root, example)
     unit = module.chunk if isinstance(module, Stream) else total_stride(root)
@@ -61,6 +64,18 @@ def export(
         del session
         for file in sorted(scratch.iterdir(), reverse=True):
             file.replace(path.parent / file.name)
+    return None
+
+
+def _export_parts(parts: dict[str, Any], folder: Path, example: Tensor | None) -> None:
+    """The first part takes the example. Nothing is written unless all parts export."""
+    with staging(folder.with_name(f".exporting-{folder.name}")) as scratch:
+        for name, part in parts.items():
+            export(part, scratch / f"{name}.onnx", example=example)
+            example = None
+        folder.mkdir(exist_ok=True)
+        for file in scratch.iterdir():
+            file.replace(folder / file.name)
 
 
 class _Step(nn.Module):

@@ -1,5 +1,6 @@
 """Other opinions on the hypotheses of a search."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -19,11 +20,15 @@ from harken.runtime.modes import eval_view
 class Scoring(Protocol):
     """A scorer's state during one search."""
 
-    def step(self, tokens: Tensor, candidates: Tensor) -> Tensor:
+    def step(self, tokens: Tensor, candidates: Tensor, grown: Tensor | None = None) -> Tensor:
         """Take each hypothesis's latest token, ``[items, beams]``, at first the start token.
 
         Return what each of its ``[items, beams, count]`` candidates would add to its log score.
         The first candidate is always the end token.
+
+        In a CTC or a transducer search, the blank is the start and the end token, and a hypothesis
+        may pass a step without a new token. Those searches also give ``grown``, ``[items, beams]``,
+        which is False where ``tokens`` has one that an earlier step has shown.
         """
 
     def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
@@ -43,6 +48,48 @@ class Scorer:
     def start(self, memory: Packed, beams: int) -> Scoring:
         """Begin a search over the encoder's output."""
         raise NotImplementedError(f"{type(self).__name__} must define start(memory, beams)")
+
+
+class Fusion:
+    """The scorers of one search, as one `Scoring` that gives the weighted sum of their scores.
+
+    Attributes:
+        model_weight: Multiplies the model's own scores.
+    """
+
+    def __init__(self, scorers: Sequence[Scorer], memory: Packed, beams: int) -> None:
+        self._scorings = [(s.weight, s.start(memory, beams)) for s in scorers if s.weight]
+        self.model_weight = math.prod(s.decoder_weight for s in scorers) if self._scorings else 1.0
+
+    def __bool__(self) -> bool:
+        return bool(self._scorings)
+
+    def step(self, tokens: Tensor, candidates: Tensor, *grown: Tensor) -> Tensor:
+        total = torch.zeros_like(candidates, dtype=torch.float32)
+        for weight, scoring in self._scorings:
+            opinion = scoring.step(tokens, candidates, *grown)
+            if not isinstance(opinion, Tensor) or opinion.shape != candidates.shape:
+                raise ValueError(
+                    f"{type(scoring).__name__}.step must score each candidate, "
+                    f"{list(candidates.shape)}, got {describe(opinion)}. For scores over the "
+                    "vocabulary return scores.gather(2, candidates)"
+                )
+            total = total + weight * opinion
+        return total
+
+    def select(self, parents: Tensor, items: Sequence[int] | None) -> None:
+        for _, scoring in self._scorings:
+            scoring.select(parents, items)
+
+    def require_grown(self) -> None:
+        for _, scoring in self._scorings:
+            try:
+                inspect.signature(scoring.step).bind(None, None, None)
+            except TypeError:
+                raise TypeError(
+                    f"{type(scoring).__name__}.step must take (tokens, candidates, grown) in a CTC "
+                    "or a transducer search, where a hypothesis may pass a step without a new token"
+                ) from None
 
 
 class CTCPrefixScorer(Scorer):
@@ -94,19 +141,21 @@ class _CTCPrefixes:
         self._in_blank = _running(self._scores[:, None, blank]).repeat(1, beams, 1)
         self._in_token = torch.full_like(self._in_blank, -math.inf)
         self._last = self._lengths.new_full(self._in_blank.shape[:2], -1)
-        self._started = False
+        self._so_far, self._started = torch.zeros_like(self._in_blank[..., :1]), False
 
-    def step(self, tokens: Tensor, candidates: Tensor) -> Tensor:
+    def step(self, tokens: Tensor, candidates: Tensor, grown: Tensor | None = None) -> Tensor:
         if (device := tokens.device) != self._scores.device:
-            return self.step(tokens.cpu(), candidates.cpu()).float().to(device)
-        so_far = self._extend(tokens) if self._started else 0.0
+            grown = None if grown is None else grown.cpu()
+            return self.step(tokens.cpu(), candidates.cpu(), grown).float().to(device)
+        if self._started:
+            self._extend(tokens, grown)
         self._started = True
         _, totals = self._enter(candidates)
         ends = self._lengths[:, None, None]
         spelled = self._in_blank.logaddexp(self._in_token).take_along_dim(ends, 2)
         totals = totals.masked_fill(candidates == self._blank, -math.inf)
         totals[..., :1] = spelled
-        return (totals - so_far).nan_to_num(-math.inf, -math.inf, -math.inf)
+        return (totals - self._so_far).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def select(self, parents: Tensor, items: Sequence[int] | None = None) -> None:
         parents = parents.to(self._scores.device)
@@ -117,7 +166,7 @@ class _CTCPrefixes:
             self._real = self._real[rows]
         index = rows[:, None], parents
         self._in_blank, self._in_token = self._in_blank[index], self._in_token[index]
-        self._last = self._last[index]
+        self._last, self._so_far = self._last[index], self._so_far[index]
 
     def _enter(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The paths that begin each token at each frame, and their sum over the frames."""
@@ -127,14 +176,17 @@ class _CTCPrefixes:
         entering = torch.where(self._real[:, None, None], before + self._of(tokens), -math.inf)
         return entering, entering.logsumexp(-1)
 
-    def _extend(self, tokens: Tensor) -> Tensor:
-        """Append the tokens, and return the log-probability of everything that begins so."""
+    def _extend(self, tokens: Tensor, grown: Tensor | None) -> None:
+        """Append the tokens, and find the log-probability of everything that begins so."""
         entering, total = self._enter(tokens[..., None])
         blanks = self._scores[:, None, self._blank]
-        self._in_token = _stay(entering[:, :, 0], self._of(tokens))
-        self._in_blank = _stay(self._in_token[..., :-1] + blanks, blanks)
-        self._last = tokens
-        return total
+        in_token = _stay(entering[:, :, 0], self._of(tokens))
+        new = [in_token, _stay(in_token[..., :-1] + blanks, blanks), total]
+        if grown is not None:
+            old = self._in_token, self._in_blank, self._so_far
+            new = [torch.where(grown[..., None], *pair) for pair in zip(new, old, strict=True)]
+            tokens = torch.where(grown, tokens, self._last)
+        (self._in_token, self._in_blank, self._so_far), self._last = new, tokens
 
     def _of(self, tokens: Tensor) -> Tensor:
         """Each token's scores over time. One that CTC does not know is as good as impossible."""

@@ -1,7 +1,7 @@
 """Batched beam search. Greedy search is one beam."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from numbers import Real
@@ -14,7 +14,7 @@ from harken.core.checks import check_counts, check_instance, describe
 from harken.core.devices import integers
 from harken.ops.dispatch import at_least_float32
 from harken.runtime.decoding import Decoding
-from harken.runtime.scorers import Scorer, Scoring
+from harken.runtime.scorers import Fusion, Scorer
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,43 @@ class Hypothesis:
     """One result of a search.
 
     Attributes:
-        tokens: Without the start and end tokens.
-        score: The log score, end token included, over ``(len(tokens) + 1) ** length_penalty``.
+        tokens: Without the start and end tokens, and without blanks.
+        score: The log score. That of `SequenceToSequence.generate` includes the end token, and is
+            divided by ``(len(tokens) + 1) ** length_penalty``.
         truncated: Whether ``max_length`` forced its end.
+        spans: From a CTC or a transducer search: each token's first frame, and the frame after
+            its last.
+        confidences: From those too: the probability that the model gave each token there.
     """
 
     tokens: list[int]
     score: float
     truncated: bool = False
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+
+
+def check_search(
+    beams: int, n_best: int, scorers: Sequence[Scorer], temperature: float = 1
+) -> None:
+    check_counts(beams=beams, n_best=n_best)
+    if n_best > beams:
+        raise ValueError(f"n_best={n_best} needs as many beams, got beams={beams}")
+    check_instance("scorers", scorers, Sequence, "[harken.CTCPrefixScorer(head)]")
+    for scorer in scorers:
+        check_instance("each of scorers", scorer, Scorer, "harken.CTCPrefixScorer(head)")
+    if not (isinstance(temperature, Real) and 0 < temperature < math.inf):
+        raise ValueError(f"temperature must be a positive number, got {describe(temperature)}")
+
+
+def log_probabilities(logits: Tensor, temperature: float = 1) -> Tensor:
+    logits = logits.to(at_least_float32(logits.dtype))
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def check_not_nan(scores: Iterable[float]) -> None:
+    if any(map(math.isnan, scores)):
+        raise ValueError("the search met NaN scores. Check the input and the weights")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,38 +71,30 @@ class Search:
     n_best: int = 1
     min_length: int = 0
     length_penalty: float = 1.0
+    temperature: float = 1.0
     scorers: Sequence[Scorer] = ()
 
     def __post_init__(self) -> None:
         check_counts(bos=self.bos, eos=self.eos, min_length=self.min_length, minimum=0)
-        check_counts(beams=self.beams, n_best=self.n_best)
-        if self.n_best > self.beams:
-            raise ValueError(f"n_best={self.n_best} needs as many beams, got beams={self.beams}")
+        check_search(self.beams, self.n_best, self.scorers, self.temperature)
         if not isinstance(self.length_penalty, Real) or not math.isfinite(self.length_penalty):
             raise ValueError(
                 f"length_penalty must be a finite number, got {describe(self.length_penalty)}"
             )
-        check_instance("scorers", self.scorers, Sequence, "[harken.CTCPrefixScorer(head)]")
-        for scorer in self.scorers:
-            check_instance("each of scorers", scorer, Scorer, "harken.CTCPrefixScorer(head)")
 
     @torch.no_grad()
     def run(self, decoding: Decoding, max_lengths: Sequence[int]) -> list[list[Hypothesis]]:
         """Return each item's best hypotheses, best first. An item that is done leaves the batch."""
         results = [_Item(limit, [[]] * self.beams) for limit in max_lengths]
         items, device = results, decoding.memory.values.device
-        scorings = [
-            (scorer.weight, scorer.start(decoding.memory, self.beams))
-            for scorer in self.scorers
-            if scorer.weight
-        ]
+        fusion = Fusion(self.scorers, decoding.memory, self.beams)
         tokens = torch.full((len(items), self.beams), self.bos, device=device)
         scores = torch.full(tokens.shape, -math.inf, device=device)
         scores[:, 0] = 0
         for length in count():
             if not items:
                 break
-            candidates, gains = self._score(decoding.step(tokens), tokens, scorings)
+            candidates, gains = self._score(decoding.step(tokens), tokens, fusion)
             totals = scores[..., None] + gains
             scores, best = totals[..., 1:].flatten(1).topk(self.beams)
             tokens = candidates[..., 1:].flatten(1).gather(1, best)
@@ -96,37 +117,26 @@ class Search:
                     report[kept],
                 )
             decoding.select(report[:, 2].long(), kept)
-            for _, scoring in scorings:
-                scoring.select(parents, kept)
+            fusion.select(parents, kept)
         return [item.ended[: self.n_best] for item in results]
 
-    def _score(
-        self, logits: Tensor, tokens: Tensor, scorings: list[tuple[float, Scoring]]
-    ) -> tuple[Tensor, Tensor]:
+    def _score(self, logits: Tensor, tokens: Tensor, fusion: Fusion) -> tuple[Tensor, Tensor]:
         """The end token and the decoder's best others, with what each adds to the score."""
         vocab_size = logits.shape[-1]
         if self.eos >= vocab_size:
             raise ValueError(f"eos must be one of the {vocab_size} tokens, got {self.eos}")
-        scores = logits.log_softmax(-1, dtype=at_least_float32(logits.dtype))
+        scores = log_probabilities(logits, self.temperature)
         ending = scores[..., self.eos, None].clone()
         scores[..., self.eos] = -math.inf
-        wanted = max(2 * self.beams, 16) if scorings else self.beams
+        wanted = max(2 * self.beams, 16) if fusion else self.beams
         gains, candidates = scores.topk(min(wanted, vocab_size - 1))
         gains, candidates = (
             torch.cat([ending, gains], -1),
             F.pad(candidates, (1, 0), value=self.eos),
         )
-        if scorings:
-            gains *= math.prod(scorer.decoder_weight for scorer in self.scorers)
-        for weight, scoring in scorings:
-            opinion = scoring.step(tokens, candidates)
-            if not isinstance(opinion, Tensor) or opinion.shape != candidates.shape:
-                raise ValueError(
-                    f"{type(scoring).__name__}.step must score each candidate, "
-                    f"{list(candidates.shape)}, got {describe(opinion)}. For scores over the "
-                    "vocabulary return scores.gather(2, candidates)"
-                )
-            gains += weight * opinion
+        if fusion:
+            gains *= fusion.model_weight
+            gains += fusion.step(tokens, candidates)
         return candidates, gains
 
     def _advance(
@@ -139,8 +149,7 @@ class Search:
         tokens: list[int],
     ) -> bool:
         """Take one item's step, and say whether it goes on."""
-        if any(map(math.isnan, endings + scores)):
-            raise ValueError("the search met NaN scores. Check the input and the weights")
+        check_not_nan(endings + scores)
         last, divisor = length >= item.limit, (length + 1) ** self.length_penalty
         if length >= self.min_length or last:
             # An ending competes for the beam like any other candidate.

@@ -22,6 +22,8 @@ _SPARE_FRAMES = 16
 class StreamState(State):
     """One step of a batch of streams. It never changes what earlier steps have given out."""
 
+    ends: Sequence[int] | None = ()
+
     def __init__(
         self, names: Names, entries: dict[str, Any], constants: Any, spare: int = 0
     ) -> None:
@@ -62,6 +64,8 @@ class StreamState(State):
 
 class TracedState(StreamState):
     """Each entry is one ``[batch, ...]`` tensor of a fixed size, whose last frames are real."""
+
+    ends = None
 
     def extend(self, owner: nn.Module, x: Packed, frames: int | None) -> Packed:
         if frames is None:

@@ -27,14 +27,15 @@ from harken.runtime.stream_state import ItemState, StreamState
 def stream(module: nn.Module, *, window: Window | None = None) -> "Stream":
     """Stream a module under its own windows, or under ``window``. What cannot stream is refused.
 
-    It runs in eval mode, without gradients. After changing the weights, make a new stream.
+    It runs in eval mode, without gradients. After changing the weights, make a new stream. Of a
+    `Transducer` it streams the `acoustic_model`.
 
     >>> encoder = harken.ConformerEncoder(dim=8, num_layers=2, num_heads=2)
     >>> live = stream(encoder, window=harken.Window.chunked(4, left_chunks=2))
     >>> live.push(torch.randn(1, 11, 8)).shape, live.flush().shape
     (torch.Size([1, 8, 8]), torch.Size([1, 3, 8]))
     """
-    return Stream(module, window)
+    return Stream(getattr(module, "acoustic_model", lambda: module)(), window)
 
 
 class Stream:
@@ -49,10 +50,12 @@ class Stream:
         check_instance("module", module, Module, "an encoder or a harken.CTCModel")
         self.module: Any = module
         self.window = check_window(window)
-        self.names = {part: name for name, part in module.named_modules()}
+        self.names = {original(part): name for name, part in module.named_modules()}
+        self._parts = list(module.modules())
         windows = [window] if window else list(_windows(module))
         self.chunk = total_stride(module) * math.lcm(*(w.chunk for w in windows))
         self.latency = self.chunk - 1
+        self._has_tail = any(getattr(part, "has_tail", False) for part in self.names)
         self._states: list[ItemState | None] | None = None
         self._batch: StreamState | None = None
         self._latest: tuple[list[ItemState], StreamState | None] = [], None
@@ -66,7 +69,7 @@ class Stream:
 
     def evaluated(self) -> Any:
         """The module in eval mode, whichever mode it is in by now."""
-        return eval_view(self.module) if any(part.training for part in self.names) else self.module
+        return eval_view(self.module) if any(part.training for part in self._parts) else self.module
 
     @property
     def states(self) -> list[ItemState | None] | None:
@@ -131,7 +134,7 @@ class Stream:
             frames = torch.cat([state["pending"], frames]) if "pending" in state else frames
             size = len(frames) if end else len(frames) // self.chunk * self.chunk
             new.append(state | {"pending": frames[size:].detach().clone()})
-            if size:
+            if size or (end and self._has_tail):
                 ready[item] = frames[:size]
         if ready and len(ready) < len(x):
             new, batch = _with_entries(new, batch), None
@@ -144,6 +147,7 @@ class Stream:
                 if batch and ready
                 else StreamState.of_items(self.names, stepping, self._constants)
             )
+            after.ends = [item for item, key in enumerate(ready) if ends[key]]
             y = self.run(
                 self.evaluated(), pack(list(ready.values()) or [x.values[:0]]), starts, after
             )

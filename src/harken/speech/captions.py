@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from harken.core.checks import check_counts, describe
+from harken.core.packed import pack
 from harken.core.window import Window
+from harken.models.transducer import Transducer
+from harken.runtime.modes import eval_view
 from harken.runtime.streaming import stream
+from harken.runtime.transducer_search import GreedySearch
 
 
 class Captions:
-    """Stream one recording through a CTC model. Text that it has given never changes.
+    """Stream one recording through a CTC model or a transducer. Its text only grows.
 
     Args:
-        model: A `CTCModel`. With `LogMel` in its front end it takes samples.
+        model: A `CTCModel` or a `Transducer`. With `LogMel` in its front end it takes samples.
         vocabulary: Each token's text. SentencePiece's ``▁`` is a space.
-        blank: The blank's index.
+        blank: The blank's index; by default the model's, or else 0.
         window: As for `stream`.
 
     Attributes:
@@ -31,13 +35,16 @@ class Captions:
         model: nn.Module,
         vocabulary: Sequence[str],
         *,
-        blank: int = 0,
+        blank: int | None = None,
         window: Window | None = None,
     ) -> None:
+        blank = getattr(model, "blank", 0) if blank is None else blank
         check_counts(blank=blank, minimum=0)
         self.stream = stream(model, window=window)
         self._pieces = [piece.replace("▁", " ") for piece in vocabulary]
         self._blank = self._previous = blank
+        self._transducer = eval_view(model) if isinstance(model, Transducer) else None
+        self._search: GreedySearch | None = None
 
     def push(self, x: Tensor) -> str:
         """Take ``[time, ...]`` samples or frames, and return the text that they add."""
@@ -48,18 +55,22 @@ class Captions:
     def flush(self) -> str:
         """Return the last text, and begin another recording."""
         text = "" if self.stream.states is None else self._read(self.stream.flush()[0])
-        self._previous = self._blank
+        self._previous, self._search = self._blank, None
         return text
 
-    def _read(self, logits: Tensor) -> str:
-        size = logits.shape[1]
+    def _read(self, frames: Tensor) -> str:
+        size = frames.shape[1] if self._transducer is None else self._transducer.vocab_size
         if len(self._pieces) < size - (self._blank == size - 1) or self._blank >= size:
             raise ValueError(
                 f"the model has {size} tokens, but vocabulary has {len(self._pieces)} and blank "
                 f"is {self._blank}"
             )
+        if self._transducer is not None:
+            self._search = self._search or GreedySearch(self._transducer, 1)
+            (found,) = self._search.advance(pack([frames]))
+            return "".join(self._pieces[token] for token in found.tokens)
         pieces = []
-        for token in logits.argmax(1).tolist():
+        for token in frames.argmax(1).tolist():
             if token not in (self._blank, self._previous):
                 pieces.append(self._pieces[token])
             self._previous = token

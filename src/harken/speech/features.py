@@ -35,12 +35,16 @@ class LogMel(ResizingModule):
         periodic: The window's form, as for `torch.hann_window`.
         center: Centre frame ``t`` on sample ``t * hop`` instead. That gives ``n // hop`` frames,
             and cannot stream.
+        delay: With ``center``, put one frame of zeros first. Then no frame reads past its own hop,
+            so it streams.
         preemphasis: Take this much of the previous sample from each.
 
     >>> features, lengths = LogMel()(torch.randn(2, 16_000), [16_000, 4_001])
     >>> features.shape, lengths
     (torch.Size([2, 100, 80]), tensor([100,  26]))
     """
+
+    delay = False
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class LogMel(ResizingModule):
         floor: float = 1e-6,
         periodic: bool = True,
         center: bool = False,
+        delay: bool = False,
         preemphasis: float = 0.0,
     ) -> None:
         super().__init__()
@@ -65,6 +70,9 @@ class LogMel(ResizingModule):
         check_counts(fft_size=fft_size, minimum=length)
         check_limit(_MAX_FFT_SIZE, frame_length=length, fft_size=fft_size)
         check_limit(_MAX_MELS, num_mels=num_mels)
+        if delay and not (center and length <= 4 * self.stride):
+            raise ValueError("delay needs center=True, and a frame_length of at most four hops")
+        self.delay = self.has_tail = delay
         self.sample_rate, self.dim, self.frame_length = sample_rate, num_mels, length
         self.floor, self.center, self.preemphasis = floor, center, preemphasis
         # Not buffers, which half() would round.
@@ -81,7 +89,7 @@ class LogMel(ResizingModule):
                 f"samples must be floats, [batch, time], but each is {describe(x.values[:1])}. "
                 "Mix the channels, and divide 16-bit integers by 32768"
             )
-        if self.center:
+        if self.center and not self.delay:
             context.require_offline("LogMel(center=True)")
             if context.window.right == 0:
                 raise Unsupported(
@@ -89,7 +97,11 @@ class LogMel(ResizingModule):
                     "hides. Use the default framing"
                 )
         # Whole hops of history keep the frames where they are offline.
-        samples = context.with_history(self, x, self.frame_length // self.stride * self.stride)
+        reach = self._before + self.stride if self.delay else self.frame_length
+        samples = context.with_history(self, x, reach // self.stride * self.stride)
+        if self.delay:
+            samples = context.with_tail(self, self._emphasized(samples))
+            x = x if context.state is None else context.with_tail(self, x)
         groups = length_groups(samples.layout, overhead=512 * self.stride)
         if groups is None:
             frames, rows = (y := self._frames(samples)[0]).values, y.layout
@@ -103,19 +115,31 @@ class LogMel(ResizingModule):
             )
             power = ops.linear(real + imaginary, table_like(self._filters, frames))
         y = Packed((power + self.floor).log().to(x.values.dtype), rows)
-        return y if context.state is None else context.without_history(y, self._rows(x.layout))
+        y = y if context.state is None else context.without_history(y, self._rows(x.layout))
+        return y.map(lambda v: v.masked_fill(y.layout.times[:, None] == 0, 0)) if self.delay else y
+
+    @property
+    def _before(self) -> int:
+        """The samples that a frame has before its own hop."""
+        centred = self.frame_length // 2 + self.delay * self.stride
+        return centred if self.center else self.frame_length - self.stride
+
+    def _emphasized(self, x: Packed) -> Packed:
+        samples = x.values.to(at_least_float32(x.values.dtype))
+        before = F.pad(samples, (1, 0))[:-1].masked_fill(x.layout.positions == 0, 0)
+        return x.with_values(samples - self.preemphasis * before)
 
     def _rows(self, samples: Layout) -> Layout:
-        hop, extra = self.stride, 0 if self.center else self.stride - 1
+        hop, extra = self.stride, 0 if self.center and not self.delay else self.stride - 1
         return samples.resized(lambda length: (length + extra) // hop)
 
     def _frames(self, samples: Packed) -> list[Packed]:
         """The samples under each window."""
         hop, length, layout = self.stride, self.frame_length, samples.layout
         grid = layout.pad(samples.values.to(at_least_float32(samples.values.dtype)))
-        if self.preemphasis:
+        if self.preemphasis and not self.delay:
             grid = (grid - self.preemphasis * F.pad(grid, (1, 0))[:, :-1]) * layout.real
-        grid = F.pad(grid, (length // 2 if self.center else length - hop, length + 2 * hop))
+        grid = F.pad(grid, (self._before, length + 2 * hop))
         rows, frames = self._rows(layout), grid.unfold(1, length, hop)
         return [
             Packed(rows.unpad(frames) if rows.uniform else frames[rows.items, rows.positions], rows)

@@ -72,7 +72,7 @@ class Recognizer(nn.Module):
                 before any work.
             sample_rate: The rate of tensors and arrays that come without one.
             language: Whisper's code for it, such as ``"de"``; by default it is detected.
-            beams: Hypotheses in Whisper's search.
+            beams: Hypotheses in the search. One is greedy search.
             batch_seconds: The sound in one batch, which bounds the memory.
         """
         inputs = _as_list(recordings, sample_rate)

@@ -165,7 +165,7 @@ def test_recurrences(sizes, hidden, gap, lstm, sides, threads):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
         assert_like_float64(
-            run(lambda *operands: recurrent.recur_fused(*operands, None)),
+            run(lambda *operands: recurrent.recur_fused(*operands, None, torch.float32)),
             inputs,
             "recur",
             "recur_backward",

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -199,3 +200,47 @@ def test_a_gradient_of_zeros_without_memory_is_read_as_zeros():
     x = torch.randn(3, 20, requires_grad=True)
     ops.activate(x, "silu").sgn().sum().backward()
     assert x.grad.count_nonzero() == 0
+
+
+@pytest.mark.parametrize("items", [0, 6])
+def test_a_time_major_mask_for_one_key_is_read_for_each_item(items):
+    layer = harken.MultiHeadAttention(dim=16, num_heads=2).requires_grad_(False)
+    mask = (torch.arange(items)[None] % 2 == 0).T[:, None]
+    call = {"memory": torch.randn(items, 1, 16), "memory_mask": mask}
+    y = layer(x := torch.randn(items, 5, 16), **call)
+    with harken.attention_route("grid"):
+        assert_close(y, layer(x, **call))
+
+
+@pytest.mark.parametrize("kind", [numpy.float32, numpy.float64])
+def test_rates_may_be_numpys(kind):
+    def trained(rate):
+        torch.manual_seed(0)
+        return harken.ConformerEncoder(dim=8, num_layers=1, num_heads=2, dropout=rate)(
+            ones(2, 5, 8)
+        )
+
+    assert_close(trained(kind(0.25)), trained(0.25))
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_recurrent_layers_output_can_be_changed_in_place(cell):
+    layer, x = harken.RecurrentEncoder(hidden_dim=8, cell=cell), torch.randn(2, 5, 8)
+    losses = layer(x).relu_().sum(), layer(x).relu().sum()
+    assert_close(*(torch.autograd.grad(loss, layer.parameters()) for loss in losses))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        harken.DepthwiseConvolution(dim=8, kernel_size=3),
+        harken.RecurrentEncoder(hidden_dim=8),
+        harken.RecurrentEncoder(hidden_dim=8, cell="gru"),
+        harken.ConformerEncoder(dim=8, num_layers=1, num_heads=2),
+    ],
+)
+def test_under_autocast_both_routes_give_one_type(layer, monkeypatch):
+    with torch.autocast("cpu"):
+        fused = layer(ones(2, 5, 8))
+        monkeypatch.setattr(cpu, "ENABLED", False)
+        assert fused.dtype == layer(ones(2, 5, 8)).dtype

@@ -1,4 +1,4 @@
-"""The Conformer that both CTC families have."""
+"""The Conformer that several families have."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from torch import nn
 from harken.blocks.conformer import ConformerBlock
 from harken.blocks.stack import Stack
 from harken.core.checks import check_depth
+from harken.core.window import Window
 from harken.interop.checkpoints.files import Settings
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.convolution import ConformerConvolution
@@ -23,7 +24,9 @@ def conformer(
     bias: bool,
     convolution_bias: bool,
     norm: nn.Module | None = None,
+    window: Window | None = None,
 ) -> Stack:
+    """With a window it is made to stream: its convolutions are causal, and have a LayerNorm."""
     dim, activation = config["hidden_size"], config.activation("hidden_act")
 
     def feed_forward() -> FeedForward:
@@ -49,7 +52,8 @@ def conformer(
             convolution=ConformerConvolution(
                 dim=dim,
                 kernel_size=kernel_size,
-                norm="fixed_batch",
+                causal=window is not None,
+                norm="fixed_batch" if window is None else "layer",
                 activation=activation,
                 bias=convolution_bias,
             ),
@@ -59,4 +63,4 @@ def conformer(
 
     check_depth(config["num_hidden_layers"])
     blocks = [block() for _ in range(config["num_hidden_layers"])]
-    return Stack(blocks, norm=norm, layer_drop=config["layerdrop"])
+    return Stack(blocks, norm=norm, window=window, layer_drop=config["layerdrop"])

@@ -147,6 +147,7 @@ def attend(
     mask: Matrix,
     mask_item: int,
     mask_head: int,
+    mask_query: int,
     y: Matrix,
     log_sums: Matrix,
 ) -> None:
@@ -218,8 +219,8 @@ def attend(
                 _hide(scores, window, time + row, rows, key + first)
                 weights = padded(scores)
                 for r in range(rows if mask.width else 0):
-                    column = item * mask_item + head * mask_head + key + first
-                    shown = block(mask, start + row + r, column, scores.width)
+                    place = item * mask_item + head * mask_head + (start + row + r) * mask_query
+                    shown = block(mask, 0, place + key + first, scores.width)
                     for j in range(0, scores.width, LANES):
                         weights[r, j] = where(shown[0, j] > 0, weights[r, j], -math.inf)
                 _weigh(weights, padded(below(sums, row)), padded(below(stats, row)), rows)
@@ -373,21 +374,17 @@ def forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Any]:
     width = max(x.queries.shape[2], value_width)
     shapes = [(PART, width)] * 3 + [(PART, 2 * LANES), (width, KEYS), (KEYS, width)]
     shapes += [(width, KEYS + PART), (BLOCK, KEYS + 2 * MARGIN)]
-    mask, steps = None, (0, 0)
-    if problem.mask is not None:
-        # As a matrix with a row for each query, and with items and heads side by side.
-        shown = problem.mask.expand(-1, -1, -1, max(problem.columns.longest, problem.mask.shape[3]))
-        shown = shown.contiguous().view(torch.uint8)
-        shown = shown.expand(problem.rows.batch_size, x.queries.shape[1], -1, -1)
-        mask, steps = (
-            shown[0, 0].expand(max(problem.rows.longest, shown.shape[2]), -1),
-            shown.stride()[:2],
-        )
     # The backward pass computes in float32, and needs log-sums that match.
     rounded = HAS_BFLOAT16 and (problem.rounded or dtype is torch.bfloat16) and not keep
+    # Products read only float32 where it lies, and values only in whole vectors.
     readable = dtype is torch.float32 and value_width % LANES == 0
     attend(
-        *_arguments(x, problem, shapes), FEW_QUERIES * readable, rounded, mask, *steps, y, log_sums
+        *_arguments(x, problem, shapes),
+        FEW_QUERIES * readable,
+        rounded,
+        *_mask(problem, heads),
+        y,
+        log_sums,
     )
     return y, log_sums
 
@@ -422,7 +419,7 @@ def _arguments(x: Operands, problem: Problem, shapes: list[tuple[int, int]]) -> 
     parts = rows.cached(key, lambda: _parts(problem))
     heads, count = x.queries.shape[1], len(parts) // 7
     threads = min(torch.get_num_threads(), count * heads) or 1
-    seeds = None, None
+    seeds: Any = None, None
     if x.query_seeds is not None and x.key_seeds is not None:
         seeds = x.query_seeds, x.key_seeds.flatten(1).T
     left, right = (_FAR if n is None else min(n, _FAR) for n in (window.left, window.right))
@@ -451,3 +448,14 @@ def _parts(problem: Problem) -> "array[int]":
             size = min(PART, queries - start)
             parts.extend((item, start, row + start, size, time + start, key, keys))
     return parts
+
+
+def _mask(problem: Problem, heads: int) -> tuple[Any, ...]:
+    """The mask as one row, and the distances in it to the next item, head and query."""
+    if (mask := problem.mask) is None:
+        return None, 0, 0, 0
+    keys = max(problem.columns.longest, mask.shape[3])
+    flat = mask.expand(-1, -1, -1, keys).flatten().contiguous().view(torch.uint8)
+    queries = max(problem.rows.longest, mask.shape[2])
+    grid = flat.view(*mask.shape[:3], keys).expand(problem.rows.batch_size, heads, queries, keys)
+    return flat, *grid.stride()[:3]

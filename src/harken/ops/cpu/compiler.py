@@ -10,6 +10,7 @@ import struct
 import threading
 from array import array
 from collections.abc import Callable
+from numbers import Integral
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -57,7 +58,7 @@ class Kernel:
     Call it with the number of jobs, the work of one, and the arguments. A tensor arrives as a
     `Matrix`, with a third axis joined to the second, and None as one without width. The bits of
     int32 arrive as floats, and an ``array("q")`` as `Integers`. Each combination of types is
-    compiled by itself.
+    compiled by itself. An input whose last axis has a stride is copied, so outputs must have none.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -90,8 +91,8 @@ class Kernel:
                     copies.append(x := x if x.stride(-1) == 1 else x.contiguous())
                     width, stride = x.shape[-1], x.stride(0)
                 words += x.data_ptr(), width, stride
-            else:  # A truth, or an integer of NumPy's.
-                kinds.append(int)
+            else:  # A truth, or a number of NumPy's.
+                kinds.append(int if isinstance(x, Integral) else float)
                 words.append(x)
         address, pack = self._variants.get(key := tuple(kinds)) or self._compile(key)
         parallel_for(0, jobs, _LEAST_WORK // (work or 1) + 1, address, pack(*words))

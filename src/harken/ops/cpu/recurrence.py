@@ -2,13 +2,14 @@
 
 A job is one direction of a group of items, longest first, so those that go on are the first rows
 of its state. ``gates`` has each direction's gates side by side, in PyTorch's order. For the
-backward pass they are replaced by their activations, and ``cells`` gets an LSTM's cells, or what
-the state adds to a GRU's candidate.
+backward pass they are replaced by their activations. ``cells`` then gets an LSTM's cells, or what
+the state adds to a GRU's candidate, and ``previous`` the output that each row's step began with.
 """
 
 import math
 from array import array
 from itertools import accumulate, chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,8 +58,9 @@ def recur(
     weight: Matrix,
     gates: Matrix,
     cells: Matrix,
-    y: Matrix,
+    previous: Matrix,
     room: Matrix,
+    y: Matrix,
     lay_out: bool,
     bias: Matrix,
     state: Matrix,
@@ -108,12 +110,13 @@ def recur(
                             inputs[0, d] = shown
                     else:
                         output = fma(b, outputs[n, c] - candidate, candidate)
-                    outputs[n, c] = _part(y, row, side, hidden)[0, c] = output
                     if cells.width:
+                        _part(previous, row, side, hidden)[0, c] = outputs[n, c]
                         _part(inputs, 0, 0, hidden)[0, c] = a
                         _part(inputs, 0, 1, hidden)[0, c] = b
                         _part(inputs, 0, 2, hidden)[0, c] = candidate
                         _part(cells, row, side, hidden)[0, c] = cell
+                    outputs[n, c] = _part(y, row, side, hidden)[0, c] = output
         for n in range(count):
             place = side * batch + items[3 * (group + n * groups)]
             copy(below(state, place), below(outputs, n), 1, 1.0)
@@ -130,22 +133,21 @@ def recur_backward(
     weight: Matrix,
     gates: Matrix,
     cells: Matrix,
-    y: Matrix,
+    previous: Matrix,
     room: Matrix,
     state: Matrix,
     grad_y: Matrix,
     grad_state: Matrix,
     grad_gates: Matrix,
     grad_candidates: Matrix,
-    previous: Matrix,
 ) -> None:
     """``grad_state`` begins as that of the final state, and ends as that of the first.
 
     ``grad_gates`` is that of the state's terms. Only a GRU's candidates have another for the
-    input's terms. ``previous`` gets the output that each row's step began with.
+    input's terms.
     """
     hidden = weight.width
-    sides = y.width // hidden
+    sides = cells.width // hidden
     width, most = gates.width // sides, (batch + groups - 1) // groups
     lstm = width == 4 * hidden
     for job in range(first, end):
@@ -167,13 +169,12 @@ def recur_backward(
             for n in range(active):
                 rank = group + n * groups
                 row, before = _row(items, rank, step, side), _row(items, rank, step - 1, side)
-                place = side * batch + items[3 * rank]
-                old, old_cell = below(state, place), below(state, sides * batch + place)
-                if step:
-                    old, old_cell = (
-                        _part(y, before, side, hidden),
-                        _part(cells, before, side, hidden),
-                    )
+                old, old_cell = (
+                    _part(previous, row, side, hidden),
+                    _part(cells, before, side, hidden),
+                )
+                if not step:
+                    old_cell = below(state, (sides + side) * batch + items[3 * rank])
                 saved = _part(gates, row, side, width)
                 for c in range(0, hidden, LANES):
                     a, b, candidate = saved[0, c], saved[0, hidden + c], saved[0, 2 * hidden + c]
@@ -194,7 +195,6 @@ def recur_backward(
                     _part(sums, n, 0, hidden)[0, c] = grad_a * a * (1 - a)
                     _part(sums, n, 1, hidden)[0, c] = grad_b * b * (1 - b)
                     _part(sums, n, 2, hidden)[0, c] = grad_candidate * a
-                    _part(previous, row, side, hidden)[0, c] = old[0, c]
                 copy(_part(grad_gates, row, side, width), below(sums, n), 1, 1.0)
             multiply(outputs, sums, laid, active, not lstm)
         for n in range(count):
@@ -205,45 +205,34 @@ def recur_backward(
 
 def forward(
     gates: Tensor, layout: Layout, weight: Tensor, bias: Tensor, state: Tensor, keep: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The outputs, the final state and, if ``keep``, the cells. Directions' weights are joined."""
+) -> tuple[Any, ...]:
+    """The outputs, the final state and what `backward` needs. Directions' weights are joined."""
     _, sides, _, hidden = state.shape
     y = empty_with_room((layout.total, sides * hidden), torch.float32)
-    cells = y.new_empty(y.shape) if keep else None
+    saved = gates, *(y.new_empty(y.shape) if keep else None for _ in range(2))
     final = state.clone(memory_format=torch.contiguous_format)
     lay_out = layout.total >= _MANY_ROWS and layout.batch_size > 1
     shape = (hidden, weight.shape[0] // sides) if lay_out else (0, 0)
-    operands = _operands(layout, weight, gates, cells, y, shape)
-    recur(*operands, lay_out, bias, final.flatten(0, 2))
-    return y, final, cells
+    recur(*_operands(layout, weight, sides, saved, shape), y, lay_out, bias, final.flatten(0, 2))
+    return y, final, *saved
 
 
 def backward(
-    grad_y: Tensor,
-    grad_final: Tensor,
-    layout: Layout,
-    weight: Tensor,
-    state: Tensor,
-    *saved: Tensor,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """The results of `recur_backward`. ``saved`` are the gates, the cells and the outputs."""
-    (gates, _, y), (parts, sides, _, hidden) = saved, state.shape
-    grad_state = grad_final.clone(memory_format=torch.contiguous_format)
-    grad_gates, previous = empty_with_room(gates.shape, torch.float32), y.new_empty(y.shape)
-    grad_candidates = y.new_empty(y.shape) if parts == 1 else None
-    operands = _operands(layout, weight, *saved, (weight.shape[0] // sides, hidden))
-    results = grad_state.flatten(0, 2), grad_gates, grad_candidates, previous
-    recur_backward(*operands, state.flatten(0, 2), grad_y, *results)
-    return grad_state, *results[1:]
+    grads: tuple[Tensor, ...], layout: Layout, weight: Tensor, state: Tensor, *saved: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The results of `recur_backward`, from the gradients of the outputs and the final state."""
+    (gates, cells, _), (parts, sides, _, hidden) = saved, state.shape
+    grad_state = grads[1].clone(memory_format=torch.contiguous_format)
+    grad_gates = empty_with_room(gates.shape, torch.float32)
+    grad_candidates = cells.new_empty(cells.shape) if parts == 1 else None
+    operands = _operands(layout, weight, sides, saved, (weight.shape[0] // sides, hidden))
+    results = grad_state.flatten(0, 2), grad_gates, grad_candidates
+    recur_backward(*operands, state.flatten(0, 2), grads[0], *results)
+    return grad_state, grad_gates, grad_candidates
 
 
 def _operands(
-    layout: Layout,
-    weight: Tensor,
-    gates: Tensor,
-    cells: Tensor | None,
-    y: Tensor,
-    laid: tuple[int, int],
+    layout: Layout, weight: Tensor, sides: int, saved: tuple[Any, ...], laid: tuple[int, int]
 ) -> tuple[object, ...]:
     """The jobs, their work, and the arguments that both kernels begin with."""
 
@@ -252,9 +241,8 @@ def _operands(
         return array("q", chain(*sorted(items, key=lambda item: -item[2])))
 
     batch, hidden, threads = layout.batch_size, weight.shape[1], torch.get_num_threads()
-    sides = y.shape[1] // hidden
     groups = min(threads // math.gcd(threads, sides), batch)
     most = -(-batch // groups)
     room = scratch(sides * groups, (most, hidden), (most, hidden), (most, 4 * hidden), laid)
     plan = layout.cached("ranked items", ranked), batch, groups
-    return sides * groups, layout.total * weight.numel() // 16, *plan, weight, gates, cells, y, room
+    return sides * groups, layout.total * weight.numel() // 16, *plan, weight, *saved, room
