@@ -1,4 +1,4 @@
-"""Fine-tune the top of a CTC checkpoint on your own recordings.
+"""Fine-tune the top of a CTC or transducer checkpoint on your own recordings.
 
     python -m examples.finetune FOLDER OUTPUT --model nvidia/parakeet-ctc-0.6b
 
@@ -26,10 +26,11 @@ def main(arguments=None):
 
     # It stays in eval mode: small batches would spoil the statistics of its batch norms.
     model = harken.load(name := settings.pop("model"))
-    if not isinstance(model, harken.CTCRecognizer):
-        raise SystemExit(f"--model must be a CTC recognizer, and {name} is not")
+    if not isinstance(model, harken.CTCRecognizer | harken.TransducerRecognizer):
+        raise SystemExit(f"--model must be a CTC recognizer or a transducer, and {name} is not")
     model.requires_grad_(False)
-    for part in [model.head, *list(reversed(model.encoder.blocks))[: settings.pop("layers")]]:
+    head = model.joiner if isinstance(model, harken.Transducer) else model.head
+    for part in [head, *list(reversed(model.encoder.blocks))[: settings.pop("layers")]]:
         part.requires_grad_(True)
 
     items = recognize.encode(model, train)

@@ -37,7 +37,7 @@ def train_tokenizer(texts):
     return tokenizer
 
 
-def build(tokenizer, sample_rate, transducer):
+def build(tokenizer, sample_rate, transducer=False):
     kind = harken.TransducerRecognizer if transducer else harken.CTCRecognizer
     sizes = {"dim": DIM, "num_layers": 2, "num_heads": 4, "kernel_size": 15}
     return kind(
@@ -83,8 +83,7 @@ def report(model, rows):
 
 def report_streamed(model, rows):
     """Push each recording a tenth of a second at a time."""
-    pieces = [model.tokenizer.id_to_token(token) for token in range(model.vocab_size)]
-    captions, heard = harken.Captions(model, pieces), []
+    captions, heard = harken.Captions(model), []
     for row in rows:
         parts = row.samples(model.sample_rate).split(model.sample_rate // 10)
         heard.append("".join(map(captions.push, parts)) + captions.flush())

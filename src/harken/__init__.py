@@ -57,10 +57,12 @@ from harken.runtime.language_scorer import LanguageModelScorer
 from harken.runtime.scorers import CTCPrefixScorer, Scorer
 from harken.runtime.search import Hypothesis
 from harken.runtime.streaming import Stream, stream
-from harken.speech.audio import AudioError, read_audio
+from harken.speech.audio import read_audio
 from harken.speech.captions import Captions
+from harken.speech.containers import AudioError
 from harken.speech.ctc import CTCRecognizer
 from harken.speech.features import LogMel, SpecAugment
+from harken.speech.phrases import PhraseScorer
 from harken.speech.transcripts import Transcript, Word
 from harken.speech.transducer import TransducerRecognizer
 from harken.store import load, save
@@ -112,6 +114,7 @@ __all__ = [
     "MultiHeadAttention",
     "NystromAttention",
     "Packed",
+    "PhraseScorer",
     "PooledEncoder",
     "Pooling",
     "Positions",

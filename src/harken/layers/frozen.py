@@ -9,13 +9,14 @@ from harken.core.torch_internals import OpaqueWeight, buffer_slots, is_exporting
 from harken.ops import frozen
 
 DOES_NOT_EXPORT = "a frozen or quantized model does not export. Export the original"
+_MANY_ROWS = 512
 
 
 class FrozenLinear(OpaqueWeight, Configured):
     """A projection for inference, with an ``activation`` if it has fused one.
 
     Its weight lies in oneDNN's own layout, and is an ordinary tensor whenever it is saved, copied
-    or moved.
+    or moved. An int8 weight may stay ordinary until a call has many rows.
     """
 
     weight: Tensor
@@ -47,11 +48,13 @@ class FrozenLinear(OpaqueWeight, Configured):
             raise ValueError(f"x must have {self.in_features} features, got {list(x.shape)}")
         own = buffer_slots(self)  # Faster than three attributes of a module.
         rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+        if rows.shape[0] > _MANY_ROWS and frozen.can_wait(weight := own["weight"]):
+            own["weight"] = frozen.prepack(weight)
         y = frozen.frozen_linear(rows, own["weight"], own["scale"], own["bias"], self.activation)
         return y if x.dim() == 2 else y.view(*x.shape[:-1], self.out_features)
 
     def to_opaque(self, weight: Tensor) -> Tensor:
-        return frozen.prepack(weight)
+        return weight if frozen.can_wait(weight) else frozen.prepack(weight)
 
     def to_plain(self, weight: Tensor) -> Tensor:
         return frozen.plain(weight)

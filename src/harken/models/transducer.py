@@ -1,5 +1,6 @@
 """The transducer: an encoder, a predictor and a joiner (Graves, 2012)."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, Unpack
 
@@ -180,10 +181,15 @@ class Transducer(Module):
         )
 
     def _search(
-        self, frames: Packed, beams: int, scorers: Sequence[Scorer], temperature: float = 1.0
+        self,
+        frames: Packed,
+        beams: int,
+        scorers: Sequence[Scorer],
+        temperature: float = 1.0,
+        margin: float = math.inf,
     ) -> list[list[Hypothesis]]:
         if beams > 1 or scorers:
-            return search_beams(self, frames, beams, temperature, scorers)
+            return search_beams(self, frames, beams, temperature, scorers, margin)
         return [[found] for found in GreedySearch(self, len(frames), temperature).advance(frames)]
 
 

@@ -1,7 +1,6 @@
 """Products with weights that no longer change: laid out ahead for oneDNN, in float32 or int8."""
 
 import functools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +13,6 @@ from harken.ops.rounding import with_filler, without_filler
 
 # oneDNN's name and algorithm for each activation that it can fuse.
 FUSED = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
-# A search or a stream calls a projection this often, with at most so many rows.
-_STEPS, _FEW_ROWS = 16, 48
 
 
 def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,21 +39,44 @@ def plain(weight: Tensor) -> Tensor:
     return weight.to_dense().T.contiguous() if weight.dtype == torch.int8 else weight.to_dense()
 
 
+def can_wait(weight: Tensor) -> bool:
+    """Whether a plain weight has a fast route too, so that `prepack` can wait for many rows.
+
+    That route gives the same bits. Laying out takes as long as a product with thousands of rows.
+    """
+    return (
+        weight.dtype is torch.int8
+        and weight.is_cpu
+        and not weight.is_mkldnn
+        and weight.is_contiguous()
+        and weight.shape[1] % 4 == 0
+        and _has_int8_kernel()
+    )
+
+
+@functools.cache
+def _has_int8_kernel() -> bool:
+    features = torch.cpu.get_capabilities()
+    possible = cpu.ENABLED and torch_internals.int8_prepack and features.get("avx512_vnni")
+    return bool(possible and cpu.vectors.HAS_VNNI and _levels() == 127)
+
+
 def frozen_linear(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, activation: str | None
 ) -> Tensor:
     """``activation(x @ weight.T + bias)`` for ``[rows, features]``, without gradients."""
     rows, x, name = x.shape[0], x.detach() if x.requires_grad else x, activation or "identity"
-    if weight.is_mkldnn and rows and x.is_cpu:
-        if scale is None:
-            fused, algorithm = FUSED[activation]
-            y = torch_internals.float_product(
-                with_filler(x.float()), weight, bias, fused, [], algorithm
-            )
-            return without_filler(y, rows)
+    if rows and x.is_cpu and scale is None and weight.is_mkldnn:
+        fused, algorithm = FUSED[activation]
+        y = torch_internals.float_product(
+            with_filler(x.float()), weight, bias, fused, [], algorithm
+        )
+        return without_filler(y, rows)
+    if rows and scale is not None and (weight.is_mkldnn or can_wait(weight)):
         frames, scale, bias = x.float(), scale.float(), None if bias is None else bias.float()
         if _suits_kernels(frames, weight, scale, bias):
-            y = _integer_product(frames, weight, scale, bias, name)
+            product = _integer_product if weight.is_mkldnn else cpu.products.in_int8
+            y = product(frames, weight, scale, bias, name)
             return y if frames is x else y.to(x.dtype)
     dense = plain(weight) if scale is None else (plain(weight) * scale[:, None]).to(x.dtype)
     y = F.linear(x, dense, bias if bias is None or scale is None else bias.to(x.dtype))
@@ -64,9 +84,10 @@ def frozen_linear(
 
 
 def _suits_kernels(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> bool:
+    shape = x.shape[1:] + scale.shape if weight.is_mkldnn else scale.shape + x.shape[1:]
     return (
         cpu.takes(x, scale, bias)
-        and weight.shape == x.shape[1:] + scale.shape
+        and weight.shape == shape
         and (bias is None or bias.shape == scale.shape)
     )
 
@@ -75,32 +96,10 @@ def _integer_product(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
     """Each row has a scale of its own, which keeps the items independent."""
-    if x.shape[0] <= _FEW_ROWS and (copy := _copy_for_steps(weight)):
-        return cpu.products.few_rows_in_int8(x, *copy, scale, bias, activation)
     codes, steps = cpu.products.to_codes(x, levels := _levels())
     y = without_filler(_multiply_codes(codes, levels + 1, weight, scale), x.shape[0])
     cpu.products.finish(y, steps, bias, activation)
     return y
-
-
-def _copy_for_steps(weight: Any) -> tuple[Tensor, Tensor] | None:
-    """A weight that keeps meeting few rows gets a plain copy, on which one call does it all.
-
-    The copy lives and ends with the prepacked tensor, which nothing changes in place.
-    """
-    own = weight.__dict__
-    if "copy" not in own:
-        own["steps"] = own.get("steps", 0) + 1
-        if own["steps"] < _STEPS:
-            return None
-        own["copy"] = None
-        if cpu.vectors.HAS_VNNI and _levels() == 127 and weight.shape[0] % 4 == 0:
-            rows = plain(weight)
-            own["copy"] = (
-                rows.flatten().view(torch.int32).view(len(rows), -1),
-                rows.sum(1, dtype=torch.int32) * -128,
-            )
-    return own["copy"]
 
 
 def _multiply_codes(codes: Tensor, zero: int, weight: Tensor, scale: Tensor) -> Tensor:

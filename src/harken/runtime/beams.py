@@ -1,9 +1,9 @@
 """What the searches that advance by frame share: their hypotheses, and asking the scorers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, TypeVar
 
 import torch
 from torch import Tensor
@@ -59,12 +59,18 @@ class Beam:
     grown: bool
 
 
+B = TypeVar("B", bound=Beam)
+
+
 class Beams:
     """Keeps the scorers in step with lists of beams, one for each item that is being searched."""
 
-    def __init__(self, scorers: Sequence[Scorer], memory: Packed, beams: int, blank: int) -> None:
+    def __init__(
+        self, scorers: Sequence[Scorer], memory: Packed, beams: int, blank: int, margin: float
+    ) -> None:
         self.fusion, self.size, self.blank = Fusion(scorers, memory, beams), beams, blank
         self.fusion.require_grown()
+        self._margin = margin
         self._device, self._numbers = memory.values.device, {(-1, -1): 0}
 
     def candidates(self, vocab_size: int) -> int:
@@ -77,6 +83,11 @@ class Beams:
 
     def rank(self, beam: Beam) -> float:
         return self.fusion.model_weight * beam.score + beam.bonus
+
+    def best(self, beams: Iterable[B]) -> list[B]:
+        """Those that go on, best first: the possible ones within the margin of the best."""
+        ranked = sorted(beams, key=self.rank, reverse=True)[: self.size]
+        return [b for b in ranked if self.rank(b) > self.rank(ranked[0]) - self._margin]
 
     def grid(self, rows: Sequence[Sequence[float]], fill: float, dtype: torch.dtype) -> Tensor:
         """``[items, beams]`` on the host, from a value for each beam that an item has."""

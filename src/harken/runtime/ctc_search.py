@@ -28,9 +28,9 @@ class _Prefix(Beam):
 
 @torch.no_grad()
 def search_prefixes(
-    logits: Packed, size: int, blank: int, scorers: Sequence[Scorer]
+    logits: Packed, size: int, blank: int, scorers: Sequence[Scorer], margin: float = math.inf
 ) -> list[list[Hypothesis]]:
-    beams, lengths = Beams(scorers, logits, size, blank), logits.layout.sizes
+    beams, lengths = Beams(scorers, logits, size, blank, margin), logits.layout.sizes
     # One more row lets the last item be read where it has ended.
     scores = F.pad(log_probabilities(logits.values), (0, 0, 0, 1)).cpu()
     check_not_nan(scores[:, 0].tolist())
@@ -89,8 +89,7 @@ def search_prefixes(
                         new[number] = _Prefix(
                             number, path, bonus, last, parent, True, -math.inf, path, old.prefix
                         )
-            possible = [b for b in new.values() if beams.rank(b) > -math.inf]
-            items[item] = sorted(possible, key=beams.rank, reverse=True)[:size]
+            items[item] = beams.best(new.values())
             kept.append(place)
         beams.select(list(items.values()), kept if len(kept) < len(present) else None)
     return [results[item] for item in range(len(lengths))]

@@ -141,7 +141,7 @@ def _frozen(layer: Any, int8: bool, activation: str | None, factors: Tensor | No
     weight = frozen.plain(layer.weight.data if isinstance(layer, nn.Linear) else layer.weight)
     if int8:
         weight, ours.scale = frozen.quantize_rows(weight if factors is None else weight * factors)
-    packed = frozen.prepack(weight)
+    packed = ours.to_opaque(weight)
     ours.weight = packed if packed.is_mkldnn or int8 else weight.clone()
     ours.bias = None if layer.bias is None else layer.bias.data.clone()
     return ours

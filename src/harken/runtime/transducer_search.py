@@ -113,13 +113,18 @@ class GreedySearch:
 
 @torch.no_grad()
 def search_beams(
-    model: Parts, frames: Packed, size: int, temperature: float, scorers: Sequence[Scorer]
+    model: Parts,
+    frames: Packed,
+    size: int,
+    temperature: float,
+    scorers: Sequence[Scorer],
+    margin: float,
 ) -> list[list[Hypothesis]]:
     """At each step every hypothesis takes one token or one blank (Saon et al., 2020).
 
     Those with the same tokens at the same frame merge, and those that have ended keep their beams.
     """
-    beams, scores = Beams(scorers, frames, size, model.blank), _Scores(model, temperature)
+    beams, scores = Beams(scorers, frames, size, model.blank, margin), _Scores(model, temperature)
     lengths, offsets = frames.layout.sizes, frames.layout.offsets.tolist()
     # An item without frames has ended as it begins.
     results = {item: [hypothesis(None, 0.0)] for item, n in enumerate(lengths) if not n}
@@ -220,4 +225,4 @@ def _merged(beams: Beams, old: list[_Path], arcs: list[_Arc], length: int) -> li
         new[prefix, frame] = _Path(
             prefix, score, path.bonus + gain, last, parent, grown, path.prediction, frame, count
         )
-    return sorted(new.values(), key=beams.rank, reverse=True)[: beams.size]
+    return beams.best(new.values())

@@ -2,126 +2,130 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from harken.core.checks import check_counts, describe
 from harken.core.extras import require
-
-# A path, a binary file, or samples with their rate.
-Audio = str | os.PathLike[str] | IO[bytes] | tuple[Any, int]
-
-_MAX_CHANNELS = 64
-_RATES = range(1000, 768_001)
+from harken.speech.containers import MAX_CHANNELS, Audio, AudioError, check_rate, decoding, name_of
 
 
-class AudioError(ValueError):
-    """A recording cannot be read. The message names it and the cause."""
+class Block(NamedTuple):
+    """Mono samples that begin at ``offset`` on their recording's clock."""
+
+    offset: int
+    samples: Tensor
 
 
-def read_audio(audio: Audio, sample_rate: int = 16_000) -> Tensor:
-    """Decode, mix and resample a whole recording, to float32 ``[time]``.
+class Selection(NamedTuple):
+    """Which sound of a recording to take. Both count from 0."""
+
+    track: int | None = None
+    channel: int | None = None
+
+
+ALL = Selection()
+
+
+def read_audio(
+    audio: Audio, sample_rate: int = 16_000, *, track: int | None = None, channel: int | None = None
+) -> Tensor:
+    """Decode, mix and resample a whole recording, to float32 ``[time]``. Its gaps are left out.
 
     Args:
         audio: A local file, a binary file object, or ``(samples, rate)``. Samples are a tensor or
             an array, ``[time]`` or with channels on the shorter of two axes.
         sample_rate: The rate of the result.
+        track: One of the file's sound tracks, counted from 0; by default its main one.
+        channel: Take this channel alone, counted from 0.
 
     >>> read_audio((torch.ones(2, 800), 16_000)).shape
     torch.Size([800])
     """
     check_counts(sample_rate=sample_rate)
-    return torch.cat([torch.zeros(0), *read_blocks(audio, sample_rate)])
+    blocks = read_blocks(audio, sample_rate, Selection(track, channel))
+    none = torch.zeros(0, dtype=torch.float32, device="cpu")
+    return torch.cat([none, *(block.samples for block in blocks)])
 
 
-def read_blocks(audio: Audio, sample_rate: int) -> Iterator[Tensor]:
-    """As `read_audio`, about a second at a time."""
-    with opened(audio, sample_rate) as pieces:
+def read_blocks(
+    audio: Audio, sample_rate: int, selection: Selection = ALL, *, live: bool = False
+) -> Iterator[Block]:
+    """As `read_audio`, about a second at a time or, if ``live``, as soon as there is sound."""
+    with opened(audio, sample_rate, selection, live=live) as pieces:
         held: list[Tensor] = []
+        offset = 0
+
+        def block() -> Block:
+            samples = _mix(torch.cat(held, dim=1), audio, selection.channel)
+            held.clear()
+            return Block(offset - len(samples), samples)
+
         for piece in pieces:
-            if held and (
-                len(piece) != len(held[0]) or sum(p.shape[1] for p in held) >= sample_rate
-            ):
-                yield _mix(torch.cat(held, dim=1), audio)
-                held.clear()
+            if held and (isinstance(piece, int) or len(piece) != len(held[0])):
+                yield block()
+            if isinstance(piece, int):
+                offset += piece
+                continue
             held.append(piece)
+            offset += piece.shape[1]
+            if live or sum(p.shape[1] for p in held) >= sample_rate:
+                yield block()
         if held:
-            yield _mix(torch.cat(held, dim=1), audio)
-
-
-def name_of(audio: Audio) -> str:
-    name = audio if isinstance(audio, str | os.PathLike) else getattr(audio, "name", "the audio")
-    return os.fspath(name) if isinstance(name, os.PathLike) else str(name)
+            yield block()
 
 
 @contextmanager
-def opened(audio: Audio, sample_rate: int) -> Iterator[Iterable[Tensor]]:
-    """Check that there is sound to read, and give it lazily as ``[channels, time]`` pieces."""
+def opened(
+    audio: Audio, sample_rate: int, selection: Selection = ALL, *, live: bool = False
+) -> Iterator[Iterable[Tensor | int]]:
+    """Check that there is sound to read, and give it lazily.
+
+    It comes as ``[channels, time]`` pieces, and as the number of samples that a gap lacks.
+    """
+    check_counts(track=selection.track or 0, channel=selection.channel or 0, minimum=0)
     if isinstance(audio, tuple) and len(audio) == 2:
         samples, rate = _channels_first(audio[0]), audio[1]
         check_counts(sample_rate=rate)
-        _check_rate(rate := int(rate), audio)
+        check_rate(rate := int(rate), audio)
+        if selection.track:
+            raise AudioError(
+                f"samples have one sound track, so there is no track {selection.track}"
+            )
         pieces = samples.split(rate, dim=1) if samples.numel() else ()
-        same = rate == sample_rate
-        yield (
-            pieces
-            if same
-            else _resampled((_frame(_mix(p, audio), rate) for p in pieces), sample_rate)
-        )
+        framed = (_frame(p, rate) for p in pieces)
+        yield pieces if rate == sample_rate else _resampled(framed, sample_rate, audio)
         return
     if not isinstance(audio, str | os.PathLike) and not hasattr(audio, "read"):
         raise TypeError(
             f"audio must be a path, a binary file or (samples, rate), got {describe(audio)}"
         )
-    av = require("av", "speech")
-    with ExitStack() as stack:
-        try:
-            # Opened here, a name is never taken for a URL, and a playlist reaches nothing else.
-            is_path = isinstance(audio, str | os.PathLike)
-            file = stack.enter_context(open(audio, "rb")) if is_path else audio  # type: ignore[arg-type]
-            options = {"protocol_whitelist": "none"}
-            container = stack.enter_context(av.open(file, "r", container_options=options))
-        except (av.FFmpegError, OSError) as error:
-            cause = error.strerror if is_path and not os.path.isfile(name_of(audio)) else None
-            raise AudioError(f"{name_of(audio)}: {cause or 'it is empty, or not audio'}") from None
-        if not container.streams.audio:
-            raise AudioError(f"{name_of(audio)}: it has no sound track")
-        yield _resampled(_decoded(container, audio), sample_rate)
+    with decoding(audio, selection.track, live) as frames:
+        yield _resampled(frames, sample_rate, audio)
 
 
-def _decoded(container: Any, audio: Audio) -> Iterator[Any]:
-    """A damaged or cut-off file gives the frames that it has."""
-    av, damage, heard = require("av", "speech"), None, False
-    try:
-        for packet in container.demux(
-            container.streams.best("audio") or container.streams.audio[0]
-        ):
-            try:
-                for frame in packet.decode():
-                    _check_rate(frame.sample_rate, audio)
-                    heard = True
-                    yield frame
-            except av.FFmpegError as error:
-                damage = error
-    except (av.InvalidDataError, av.EOFError) as error:
-        damage = error
-    except (av.FFmpegError, OSError) as error:
-        damage, heard = error, False
-    if damage is not None and not heard:
-        raise AudioError(f"{name_of(audio)}: its sound cannot be decoded ({damage.strerror})")
-
-
-def _resampled(frames: Iterable[Any], sample_rate: int) -> Iterator[Tensor]:
+def _resampled(frames: Iterable[Any], sample_rate: int, audio: Audio) -> Iterator[Tensor | int]:
     def converted(frame: Any) -> Iterator[Tensor]:
-        for result in resampler.resample(frame) if resampler else ():
+        try:
+            results = resampler.resample(frame) if resampler else ()
+        except av.FFmpegError as error:
+            raise AudioError(
+                f"{name_of(audio)}: its sound cannot be resampled ({error.strerror})"
+            ) from None
+        for result in results:
             yield torch.from_numpy(result.to_ndarray()).view(result.samples, -1).T
 
     av, form = require("av", "speech"), None
     resampler: Any = None
     for frame in frames:
+        if isinstance(frame, float):
+            yield from converted(None)
+            yield round(frame * sample_rate)
+            form = resampler = None
+            continue
         # Files that were joined end to end change their form on the way.
         if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
             yield from converted(None)
@@ -131,14 +135,24 @@ def _resampled(frames: Iterable[Any], sample_rate: int) -> Iterator[Tensor]:
     yield from converted(None)
 
 
-def _frame(samples: Tensor, rate: int) -> Any:
-    frame = require("av", "speech").AudioFrame.from_ndarray(samples[None].numpy(), "flt", "mono")
+def _frame(channels: Tensor, rate: int) -> Any:
+    interleaved, layout = (
+        channels.T.reshape(1, -1).contiguous().numpy(),
+        f"{len(channels)} channels",
+    )
+    frame = require("av", "speech").AudioFrame.from_ndarray(interleaved, "flt", layout)
     frame.sample_rate = rate
     return frame
 
 
-def _mix(channels: Tensor, audio: Audio) -> Tensor:
-    """The mean of the channels or, where they cancel, the loudest one."""
+def _mix(channels: Tensor, audio: Audio, channel: int | None) -> Tensor:
+    """The chosen channel, or the mean of all or, where they cancel, the loudest one."""
+    if channel is not None:
+        if channel >= len(channels):
+            raise AudioError(
+                f"{name_of(audio)}: its channels are 0 to {len(channels) - 1}, got {channel}"
+            )
+        channels = channels[channel, None]
     if not channels.isfinite().all():
         raise AudioError(f"{name_of(audio)}: some samples are NaN or infinite")
     mean, energies = channels.mean(0), channels.square().sum(1)
@@ -150,15 +164,10 @@ def _channels_first(samples: Any) -> Tensor:
     x = samples.detach().cpu() if isinstance(samples, Tensor) else torch.tensor(samples.copy())
     if x.dim() == 2 and x.shape[0] > x.shape[1] > 0:
         x = x.T
-    if x.dim() not in (1, 2) or (x.dim() == 2 and len(x) > _MAX_CHANNELS and x.numel()):
+    if x.dim() not in (1, 2) or (x.dim() == 2 and len(x) > MAX_CHANNELS and x.numel()):
         raise ValueError(f"samples must be [time], or that and channels, got {describe(x)}")
     if x.dtype in (torch.int16, torch.int32):
         x = x / -torch.iinfo(x.dtype).min
     elif not x.is_floating_point():
         raise TypeError(f"samples must be floats, int16 or int32, got {describe(x)}")
     return torch.atleast_2d(x.float())
-
-
-def _check_rate(rate: int, audio: Audio) -> None:
-    if rate not in _RATES:
-        raise AudioError(f"{name_of(audio)}: the rate must be 1,000 to 768,000 Hz, got {rate}")

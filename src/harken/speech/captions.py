@@ -1,10 +1,13 @@
 """Text that grows as sound arrives."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
 from harken.core.checks import check_counts, describe
+from harken.core.extras import require
 from harken.core.packed import pack
 from harken.core.window import Window
 from harken.models.transducer import Transducer
@@ -18,7 +21,8 @@ class Captions:
 
     Args:
         model: A `CTCModel` or a `Transducer`. With `LogMel` in its front end it takes samples.
-        vocabulary: Each token's text. SentencePiece's ``▁`` is a space.
+        vocabulary: Each token's text. SentencePiece's ``▁`` is a space. By default the
+            model's tokenizer gives the text.
         blank: The blank's index; by default the model's, or else 0.
         window: As for `stream`.
 
@@ -33,7 +37,7 @@ class Captions:
     def __init__(
         self,
         model: nn.Module,
-        vocabulary: Sequence[str],
+        vocabulary: Sequence[str] | None = None,
         *,
         blank: int | None = None,
         window: Window | None = None,
@@ -41,7 +45,11 @@ class Captions:
         blank = getattr(model, "blank", 0) if blank is None else blank
         check_counts(blank=blank, minimum=0)
         self.stream = stream(model, window=window)
-        self._pieces = [piece.replace("▁", " ") for piece in vocabulary]
+        self._tokenizer = getattr(model, "tokenizer", None) if vocabulary is None else None
+        if vocabulary is None and self._tokenizer is None:
+            raise TypeError("a model without a tokenizer needs vocabulary=, each token's text")
+        self._pieces = [piece.replace("▁", " ") for piece in vocabulary or ()]
+        self._decoder: Any = None
         self._blank = self._previous = blank
         self._transducer = eval_view(model) if isinstance(model, Transducer) else None
         self._search: GreedySearch | None = None
@@ -55,23 +63,26 @@ class Captions:
     def flush(self) -> str:
         """Return the last text, and begin another recording."""
         text = "" if self.stream.states is None else self._read(self.stream.flush()[0])
-        self._previous, self._search = self._blank, None
+        self._previous, self._search, self._decoder = self._blank, None, None
         return text
 
     def _read(self, frames: Tensor) -> str:
-        size = frames.shape[1] if self._transducer is None else self._transducer.vocab_size
-        if len(self._pieces) < size - (self._blank == size - 1) or self._blank >= size:
-            raise ValueError(
-                f"the model has {size} tokens, but vocabulary has {len(self._pieces)} and blank "
-                f"is {self._blank}"
-            )
+        if self._tokenizer is None:
+            size = frames.shape[1] if self._transducer is None else self._transducer.vocab_size
+            if len(self._pieces) < size - (self._blank == size - 1) or self._blank >= size:
+                raise ValueError(
+                    f"the model has {size} tokens, but vocabulary has {len(self._pieces)} and "
+                    f"blank is {self._blank}"
+                )
+            return "".join(self._pieces[token] for token in self._tokens(frames))
+        decoders = require("tokenizers.decoders", "speech")
+        self._decoder = self._decoder or decoders.DecodeStream(skip_special_tokens=True)
+        return "".join(self._decoder.step(self._tokenizer, t) or "" for t in self._tokens(frames))
+
+    def _tokens(self, frames: Tensor) -> list[int]:
         if self._transducer is not None:
             self._search = self._search or GreedySearch(self._transducer, 1)
-            (found,) = self._search.advance(pack([frames]))
-            return "".join(self._pieces[token] for token in found.tokens)
-        pieces = []
-        for token in frames.argmax(1).tolist():
-            if token not in (self._blank, self._previous):
-                pieces.append(self._pieces[token])
-            self._previous = token
-        return "".join(pieces)
+            return self._search.advance(pack([frames]))[0].tokens
+        path = [self._previous, *frames.argmax(1).tolist()]
+        self._previous = path[-1]
+        return [token for before, token in pairwise(path) if token not in (self._blank, before)]

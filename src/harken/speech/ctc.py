@@ -6,10 +6,11 @@ from torch import nn
 
 from harken.core.checks import check_counts
 from harken.core.packed import Packed
-from harken.models.ctc import CTCModel, ctc_search
-from harken.runtime.ctc_search import follow_best_path
+from harken.models.ctc import CTCModel
+from harken.runtime.ctc_search import follow_best_path, search_prefixes
 from harken.runtime.search import Hypothesis
-from harken.speech.framewise import FrameRecognizer
+from harken.speech.framewise import MARGIN, FrameRecognizer
+from harken.speech.recognizer import Settings
 
 
 class CTCRecognizer(CTCModel, FrameRecognizer):
@@ -21,6 +22,8 @@ class CTCRecognizer(CTCModel, FrameRecognizer):
         sample_rate: In hertz.
         blank: The blank's index.
     """
+
+    _phrase_beams = 8
 
     def __init__(
         self,
@@ -37,8 +40,8 @@ class CTCRecognizer(CTCModel, FrameRecognizer):
         check_counts(blank=blank, minimum=0)
         self.tokenizer, self.sample_rate, self.blank = tokenizer, sample_rate, blank
 
-    def _hear(self, frames: Packed, beams: int) -> list[Hypothesis]:
-        logits = frames.map(self.head)
-        if beams > 1:
-            return [best for (best,) in ctc_search(logits, beams=beams, blank=self.blank)]
-        return follow_best_path(logits, self.blank)
+    def _hear(self, frames: Packed, settings: Settings) -> list[Hypothesis]:
+        logits, (beams, scorers, *_) = frames.map(self.head), settings
+        if beams == 1 and not scorers:
+            return follow_best_path(logits, self.blank)
+        return [found[0] for found in search_prefixes(logits, beams, self.blank, scorers, MARGIN)]

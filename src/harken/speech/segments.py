@@ -1,17 +1,16 @@
 """Cut a recording at its pauses, into pieces that a model can take."""
 
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harken.speech.audio import Block
+
 _PAUSE_SECONDS = 0.3
-# Below the noise of any microphone, and near the last bit of 16.
-_SILENT_RMS = 5e-5
-# In tenths of a second: longer than a word holds one sound.
-_STEADY_FRAMES = 10
 
 
 class Segment(NamedTuple):
@@ -25,23 +24,49 @@ class Segment(NamedTuple):
     offset: int
     start: int
     stop: int
+    # Where pauses are cut out: each later stretch's place in ``samples``, and in the recording.
+    joins: tuple[tuple[int, int], ...] = ()
+
+
+def joined(parts: Iterable[Segment], longest: int) -> Iterator[Segment]:
+    """Join segments without context while they fit, for a model that always hears ``longest``."""
+    held: list[Segment] = []
+
+    def join() -> Segment:
+        places = accumulate(len(part.samples) for part in held)
+        joins = tuple((place, part.offset) for place, part in zip(places, held[1:], strict=False))
+        samples, offset = torch.cat([part.samples for part in held]), held[0].offset
+        return Segment(samples, offset, offset, offset + len(samples), joins)
+
+    for part in parts:
+        if held and sum(len(other.samples) for other in held) + len(part.samples) > longest:
+            yield join()
+            held = []
+        held.append(part)
+    if held:
+        yield join()
 
 
 def segments(
-    blocks: Iterable[Tensor], *, sample_rate: int, longest: int, context: int, step: int
+    blocks: Iterable[Block], *, sample_rate: int, longest: int, context: int, step: int
 ) -> Iterator[Segment]:
-    """Own at most ``longest`` samples each, and cut on multiples of ``step``."""
-    held, offset, start = torch.zeros(0), 0, 0
+    """Own at most ``longest`` samples each, in multiples of ``step``. A gap ends a segment."""
+    held, offset, start = torch.zeros(0, dtype=torch.float32, device="cpu"), 0, 0
     for block in blocks:
-        held = torch.cat([held, block])
+        if block.offset != offset + len(held):
+            if len(held):
+                yield Segment(held, offset, start, offset + len(held))
+            held, offset, start = held[:0], block.offset, block.offset
+        held = torch.cat([held, block.samples])
         while offset + len(held) > start + longest + context:
             first = start + longest // 2 // step * step
             searched = held[first - offset : start + longest - offset]
             stop = first + quietest(searched, sample_rate) // step * step
             yield Segment(held[: stop + context - offset], offset, start, stop)
-            kept = max(stop - context, 0)
+            kept = max(stop - context, offset)
             held, offset, start = held[kept - offset :], kept, stop
-    yield Segment(held, offset, start, offset + len(held))
+    if len(held):
+        yield Segment(held, offset, start, offset + len(held))
 
 
 def quietest(samples: Tensor, sample_rate: int) -> int:
@@ -49,20 +74,6 @@ def quietest(samples: Tensor, sample_rate: int) -> int:
     hop, count = sample_rate // 100, round(_PAUSE_SECONDS * 100)
     energies = F.avg_pool1d(frame_energies(samples, hop)[None], count, 1)[0]
     return (len(energies) - 1 - int(energies.flip(0).argmin()) + count // 2) * hop
-
-
-def is_silent(samples: Tensor, sample_rate: int) -> bool:
-    """Whether it is too short or too faint for a word, or as steady as hiss and hum are."""
-    size = sample_rate // 10
-    audible = frame_energies(samples, size) >= _SILENT_RMS**2
-    if audible.sum() < _STEADY_FRAMES:
-        return not audible.any()
-    frames = samples[: len(audible) * size].view(-1, size)[audible]
-    power = torch.fft.rfft(frames * torch.hann_window(size, device=frames.device)).abs().square()
-    # The bins are 10 Hz apart. Rumble lies lower, and wavers too much to tell anything.
-    bands = torch.stack([power[:, 30:100].sum(1), power[:, 100:400].sum(1)])
-    bands = bands + size**2 * _SILENT_RMS**2 / 10
-    return bool((bands.amax(1) < 3 * bands.quantile(0.25, dim=1)).all())
 
 
 def frame_energies(samples: Tensor, size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Fit word times to the sound. Attention runs on through pauses, and CTC marks a word briefly."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -56,3 +57,18 @@ def _core(energies: Tensor, start: int, stop: int, noise: float) -> tuple[int, i
         stretches[-1][1] = frame + 1
     start, stop = max(stretches, key=lambda span: float(energies[slice(*span)].sqrt().sum()))
     return start, stop, quiet
+
+
+def on_recordings_clock(words: Sequence[Word], segment: Segment, sample_rate: int) -> list[Word]:
+    """Put back the pauses that were cut out. A word stays within the stretch of its middle."""
+    if not segment.joins:
+        return list(words)
+    places, offsets = zip((0, segment.offset), *segment.joins, strict=True)
+    places, result = (*places, len(segment.samples)), []
+    for word in words:
+        edges = [time * sample_rate - segment.offset for time in (word.start, word.end)]
+        n = bisect_right(places, sum(edges) / 2, 1, len(offsets)) - 1
+        start, end = (min(max(edge, places[n]), places[n + 1]) - places[n] for edge in edges)
+        start, end = (round((offsets[n] + edge) / sample_rate, 3) for edge in (start, end))
+        result.append(replace(word, start=start, end=end))
+    return result

@@ -6,7 +6,8 @@ from harken.core.checks import check_counts
 from harken.core.packed import Packed
 from harken.models.transducer import Transducer
 from harken.runtime.search import Hypothesis
-from harken.speech.framewise import FrameRecognizer
+from harken.speech.framewise import MARGIN, FrameRecognizer
+from harken.speech.recognizer import Settings
 
 
 class TransducerRecognizer(Transducer, FrameRecognizer):
@@ -18,10 +19,13 @@ class TransducerRecognizer(Transducer, FrameRecognizer):
         options: Those of `Transducer`. The front end takes samples.
     """
 
+    _phrase_beams = 4
+
     def __init__(self, *, tokenizer: Any, sample_rate: int = 16_000, **options: Any) -> None:
         super().__init__(**options)
         check_counts(sample_rate=sample_rate)
         self.tokenizer, self.sample_rate = tokenizer, sample_rate
 
-    def _hear(self, frames: Packed, beams: int) -> list[Hypothesis]:
-        return [found[0] for found in self._search(frames.map(self.project), beams, ())]
+    def _hear(self, frames: Packed, settings: Settings) -> list[Hypothesis]:
+        results = self._search(frames.map(self.project), *settings[:2], margin=MARGIN)
+        return [found[0] for found in results]

@@ -1,59 +1,36 @@
-"""Whisper's features and its way to decode (Radford et al., 2022)."""
+"""Whisper's way to decode (Radford et al., 2022)."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harken.core.context import Context
 from harken.core.devices import integers
-from harken.core.errors import Unsupported
-from harken.core.module import ResizingModule
 from harken.core.packed import Packed, pack
 from harken.core.recorder import Recording
 from harken.models.seq2seq import SequenceToSequence
-from harken.ops.dispatch import at_least_float32
 from harken.runtime.decoding import Decoding
+from harken.runtime.scorers import Scorer
 from harken.runtime.search import Hypothesis, Search
 from harken.speech.alignment import align
-from harken.speech.features import LogMel
-from harken.speech.recognizer import Job, Limits, Recognizer
+from harken.speech.recognizer import Job, Limits, Recognizer, Settings, Task
 from harken.speech.segments import Segment, quietest
 from harken.speech.timing import fitted
 from harken.speech.transcripts import Word, words_from
+from harken.speech.whisper_features import HOP, RATE
 
-_RATE, _HOP = 16_000, 160
 # Numbers in a batch's cached keys and values, and in one layer's keys: a tensor of over 32 MiB
 # always lies on fresh pages, which take longer to fault in than to compute.
 _BATCH_CACHE, _LAYER_CACHE = 80_000_000, 6_000_000
 # Probabilities of no speech, above which it is doubtful and unlikely.
 _NO_SPEECH, _SURELY_NO_SPEECH = 0.6, 0.75
-
-
-class WhisperFeatures(ResizingModule):
-    """Log-mel features of exactly ``frames`` frames: the padding is a part of the model."""
-
-    def __init__(self, *, num_mels: int = 80, frames: int = 3000) -> None:
-        super().__init__()
-        self.dim, self.frames = num_mels, frames
-        self.mel = LogMel(num_mels=num_mels, fft_size=400, floor=1e-30, center=True)
-
-    def compute(self, x: Packed, context: Context) -> Packed:
-        context.require_offline("WhisperFeatures")
-        size = self.frames * _HOP
-        if x.layout.longest > size:
-            raise Unsupported(
-                f"Whisper takes {size / _RATE:g} seconds, got {x.layout.longest / _RATE:g}. "
-                "Cut the item, or use transcribe"
-            )
-        grid = x.padded(size)
-        grid = F.pad(grid.to(at_least_float32(grid.dtype)), (2 * _HOP, _HOP), "reflect")
-        levels = (self.mel(grid)[0][:, 2:-1] / math.log(10)).clamp(min=-10)
-        levels = torch.maximum(levels, levels.amax((1, 2), keepdim=True) - 8)
-        return pack(((levels + 4) / 4).to(x.values.dtype))
+# The probability and the seconds of sound that it takes to change the language.
+_SURE_LANGUAGE, _LANGUAGE_SECONDS = 0.7, 2
+_PHRASE_BEAMS = 3
 
 
 class WhisperRecognizer(SequenceToSequence, Recognizer):
@@ -64,7 +41,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         settings: The entries of the checkpoint's generation configuration.
     """
 
-    sample_rate = _RATE
+    sample_rate = RATE
     encoder: Any
 
     def __init__(
@@ -84,99 +61,152 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         self.languages = {k.strip("<|>"): v for k, v in (settings.get("lang_to_id") or {}).items()}
         self.eos: int = settings["eos_token_id"]
 
-    def prompt(self, language: str = "en") -> list[int]:
+    def prompt(self, language: str = "en", task: Task = "transcribe") -> list[int]:
         """The tokens that come before a transcript. In fine-tuning, ``eos`` follows it."""
-        self.check_options(language, 1)
-        task = (
-            [self.languages[language], self.settings["task_to_id"]["transcribe"]]
-            if self.languages
-            else []
-        )
-        return [
-            self.settings["decoder_start_token_id"],
-            *task,
-            self.settings["no_timestamps_token_id"],
-        ]
+        self.settings_for(language, task, 1, [])
+        own = self.settings
+        chosen = [self.languages[language], own["task_to_id"][task]] if self.languages else []
+        return [own["decoder_start_token_id"], *chosen, own["no_timestamps_token_id"]]
 
-    def check_options(self, language: str | None, beams: int) -> None:
+    def settings_for(
+        self, language: str | None, task: Task | None, beams: int | None, scorers: list[Scorer]
+    ) -> Settings:
+        own = self.settings
+        language, task = language or own.get("language"), task or own.get("task") or "transcribe"
         if language not in (None, *(self.languages or ["en"])):
             raise ValueError(
                 f"language must be one of {' '.join(self.languages) or 'en'}, got {language!r}"
             )
+        if task not in (own["task_to_id"] if self.languages else ["transcribe"]):
+            raise ValueError(f"this model does not have the task {task!r}")
+        beams = beams or max(own.get("num_beams") or 1, _PHRASE_BEAMS if scorers else 1)
+        return Settings(beams, scorers, language, task)
 
     def limits(self, beams: int) -> Limits:
         frames = self.encoder.positions.max_length
         keys = self.decoder.dim * (frames + 200 * beams)
         items = min(_BATCH_CACHE // (2 * len(self.decoder.blocks) * keys), _LAYER_CACHE // keys)
-        size = 2 * frames * _HOP
-        return Limits(size, 0, 2 * _HOP, max(items, 1) * size, size)
+        size = 2 * frames * HOP
+        return Limits(size, 0, 2 * HOP, max(items, 1) * size, size)
 
-    def recognize(self, batch: Sequence[tuple[Job, Segment]], beams: int) -> list[list[Word]]:
+    def recognize(
+        self, batch: Sequence[tuple[Job, Segment]], settings: Settings
+    ) -> list[list[Word]]:
         inputs = (pack([self._to_weights(segment.samples, cast=True)]) for _, segment in batch)
         memory = pack([self.encode(x).values for x in inputs])
         results = []
-        heard = self._search(memory, batch, beams)
-        for (job, segment), frames, best in zip(batch, memory.unbind(), heard, strict=True):
-            if best is not None and best.truncated and len(segment.samples) > 4 * _RATE:
-                # It has run out of positions or into a loop, and a half rarely does either.
-                halves = self.recognize([(job, half) for half in _halves(segment)], beams)
+        heard = self._search(memory, batch, settings)
+        for (_, segment), frames, (best, turn) in zip(batch, memory.unbind(), heard, strict=True):
+            if turn.changes or (best and best.truncated and len(segment.samples) > 4 * RATE):
+                # It holds two languages, or has run out of positions or into a loop.
+                job = Job(turn.language, turn.before if turn.changes else turn.language)
+                halves = self.recognize([(job, half) for half in _halves(segment)], settings)
                 results.append(halves[0] + halves[1])
             elif best is not None:
                 tokens = without_loop(best.tokens) if best.truncated else best.tokens
-                results.append(self._words(tokens, frames, job, segment))
+                results.append(
+                    self._words(self.prompt(turn.language, settings.task), tokens, frames, segment)
+                )
             else:
                 results.append([])
         return results
 
     def _search(
-        self, memory: Packed, batch: Sequence[tuple[Job, Segment]], beams: int
-    ) -> list[Hypothesis | None]:
+        self, memory: Packed, batch: Sequence[tuple[Job, Segment]], settings: Settings
+    ) -> list[tuple[Hypothesis | None, "_Turn"]]:
         """None is a segment without speech."""
+        beams, own = settings.beams, self.settings
         decoding, device = _Suppressing(self.decode, memory, beams=beams), memory.values.device
 
         def feed(tokens: Sequence[int]) -> Tensor:
             return decoding.step(integers(tokens, device)[:, None].expand(-1, beams))
 
-        first = feed([self.settings["decoder_start_token_id"]] * len(batch))[:, 0].float()
+        first = feed([own["decoder_start_token_id"]] * len(batch))[:, 0].float()
         # The token for no speech comes just before the one for no timestamps.
-        no_speech = first.softmax(1)[:, self.settings["no_timestamps_token_id"] - 1].tolist()
+        no_speech = first.softmax(1)[:, own["no_timestamps_token_id"] - 1].tolist()
         names = list(self.languages) or ["en"]
-        likeliest = first[:, list(self.languages.values()) or [0]].argmax(1).tolist()
-        spoken = []
-        for (job, _), index, chance in zip(batch, likeliest, no_speech, strict=True):
-            spoken.append(job.language or names[index])
-            job.language = job.language if chance > _NO_SPEECH else spoken[-1]
-        _, *rest, (last, *_) = zip(*map(self.prompt, spoken), strict=True)
+        chances, likeliest = first[:, list(self.languages.values()) or [0]].softmax(1).max(1)
+        guesses = zip(batch, likeliest.tolist(), chances.tolist(), no_speech, strict=True)
+        turns = [
+            _turn(job, segment, settings.language or names[index], chance, quiet)
+            for (job, segment), index, chance, quiet in guesses
+        ]
+        prompts = (self.prompt(turn.language, settings.task) for turn in turns)
+        _, *rest, (last, *_) = zip(*prompts, strict=True)
         for tokens in rest:
             feed(tokens)
-        decoding.suppress(self.settings, device)
-        most = self.decoder.positions.max_length - len(rest) - 3
-        limits = [min(most, 16 + 30 * len(segment.samples) // _RATE) for _, segment in batch]
-        found = Search(bos=last, eos=self.eos, beams=beams).run(decoding, limits)
+        decoding.suppress(
+            self._hidden(first.shape[1]), own.get("begin_suppress_tokens") or [], device
+        )
+        most = min(
+            self.decoder.positions.max_length - len(rest) - 3, own.get("max_new_tokens") or math.inf
+        )
+        limits = [
+            0 if turn.changes else int(min(most, 16 + 30 * len(segment.samples) // RATE))
+            for (_, segment), turn in zip(batch, turns, strict=True)
+        ]
+        penalty = 1.0 if own.get("length_penalty") is None else own["length_penalty"]
+        search = Search(
+            bos=last, eos=self.eos, beams=beams, length_penalty=penalty, scorers=settings.scorers
+        )
         return [
-            None if is_invented(best, chance) else best
-            for (best,), chance in zip(found, no_speech, strict=True)
+            (None if is_invented(best, chance) else best, turn)
+            for (best,), chance, turn in zip(
+                search.run(decoding, limits), no_speech, turns, strict=True
+            )
         ]
 
-    def _words(self, tokens: list[int], memory: Tensor, job: Job, segment: Segment) -> list[Word]:
+    def _hidden(self, vocab_size: int) -> list[int]:
+        """What a transcript must not hold. Past ``eos``, that is all but added words."""
+        pieces = ((t, self.tokenizer.id_to_token(t)) for t in range(self.eos + 1, vocab_size))
+        marks = [token for token, piece in pieces if piece is None or piece.startswith("<|")]
+        return [*(self.settings.get("suppress_tokens") or []), *marks]
+
+    def _words(
+        self, prompt: list[int], tokens: list[int], memory: Tensor, segment: Segment
+    ) -> list[Word]:
         """Time the tokens by the cross-attention of the checkpoint's alignment heads."""
         if not tokens:
             return []
-        prompt, blocks = self.prompt(job.language or "en"), self.decoder.blocks
-        every = range(blocks[0].cross_attention.num_heads)
-        upper = [(layer, head) for layer in range(len(blocks) // 2, len(blocks)) for head in every]
-        heads = self.settings.get("alignment_heads") or upper
+        blocks = self.decoder.blocks
+        every = list(product(range(len(blocks)), range(blocks[0].cross_attention.num_heads)))
+        # A model whose decoder was cut down may still name the heads of the whole one.
+        heads = [tuple(head) for head in self.settings.get("alignment_heads") or ()]
+        if not heads or not set(heads) <= set(every):
+            heads = [head for head in every if head[0] >= len(blocks) // 2]
         layers = nn.ModuleDict({str(layer): blocks[layer].cross_attention for layer, _ in heads})
         context = Context(recordings=(recording := Recording(layers),))
-        x = pack([torch.tensor(prompt + tokens, device=memory.device)])
-        self.decoder(self.target(x), memory=pack([memory]), context=context)
-        frames = max(len(segment.samples) // (2 * _HOP), 1)
-        maps = [recording.attention[str(layer)][0, head] for layer, head in heads]
-        starts = align(torch.stack(maps)[:, :, :frames].float().cpu(), len(prompt) - 1)
-        times = [(segment.offset + 2 * _HOP * frame) / _RATE for frame in starts]
-        words = words_from(self.tokenizer, zip(tokens, times, times[1:], strict=False))
+        x = pack([integers(prompt + tokens, memory.device)])
+        states = self.decoder(self.target(x), memory=pack([memory]), context=context).values
+        logits = self.head(states[len(prompt) - 1 : -1]).float()  # type: ignore[misc]
+        chances = logits.softmax(1).gather(1, x.values[len(prompt) :, None])[:, 0].tolist()
+        frames = max(len(segment.samples) // (2 * HOP), 1)
+        maps = [recording.attention[str(layer)][0, head, :, :frames] for layer, head in heads]
+        starts = align(torch.stack(maps).float().cpu(), len(prompt) - 1)
+        times = [(segment.offset + 2 * HOP * frame) / RATE for frame in starts]
+        words = words_from(self.tokenizer, zip(tokens, times, times[1:], chances, strict=False))
         spoken = any(character.isalnum() for word in words for character in word.text)
-        return fitted(words, segment, _RATE) if spoken else []
+        return fitted(words, segment, RATE) if spoken else []
+
+
+class _Turn(NamedTuple):
+    """A segment's language, the one before it, and whether the change may lie within it."""
+
+    language: str
+    before: str | None
+    changes: bool
+
+
+def _turn(job: Job, segment: Segment, guess: str, chance: float, no_speech: float) -> _Turn:
+    """A doubtful guess, or one on little sound, gives way to the language so far."""
+    before, seconds = job.spoken, len(segment.samples) / RATE
+    sure = chance > _SURE_LANGUAGE and no_speech <= _NO_SPEECH and seconds > _LANGUAGE_SECONDS
+    language = guess if sure or before is None else before
+    if no_speech <= _NO_SPEECH:
+        job.language, job.spoken = job.language or language, language
+    return _Turn(
+        language, before, before not in (None, language) and seconds > 4 * _LANGUAGE_SECONDS
+    )
 
 
 class _Suppressing(Decoding):
@@ -184,18 +214,13 @@ class _Suppressing(Decoding):
 
     _now: Tensor | None = None
 
-    def suppress(self, settings: Mapping[str, Any], device: torch.device) -> None:
-        later, first = (settings.get(f"{when}suppress_tokens") or [] for when in ("", "begin_"))
-        self._eos = settings["eos_token_id"]
-        self._now, self._later = (
-            torch.tensor(tokens, dtype=torch.long, device=device)
-            for tokens in (later + first, later)
-        )
+    def suppress(self, always: list[int], at_first: list[int], device: torch.device) -> None:
+        self._now, self._later = integers(always + at_first, device), integers(always, device)
 
     def step(self, x: Tensor) -> Tensor:
         logits = super().step(x)
         if self._now is not None:
-            logits.index_fill_(2, self._now, -math.inf)[..., self._eos + 1 :] = -math.inf
+            logits.index_fill_(2, self._now, -math.inf)
             self._now = self._later
         return logits
 
@@ -219,9 +244,9 @@ def without_loop(tokens: list[int]) -> list[int]:
 
 
 def _halves(segment: Segment) -> tuple[Segment, Segment]:
-    samples, offset, _, stop = segment
+    samples, offset, _, stop, _ = segment
     quarter = len(samples) // 4
-    cut = quarter + quietest(samples[quarter : 3 * quarter], _RATE)
+    cut = quarter + quietest(samples[quarter : 3 * quarter], RATE)
     middle = offset + cut
     first = Segment(samples[:cut], offset, offset, middle)
     return first, Segment(samples[cut:], middle, middle, stop)

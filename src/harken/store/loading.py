@@ -1,8 +1,6 @@
 """Load what `save` wrote, or a published checkpoint."""
 
 import os
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,34 +8,36 @@ from torch import nn
 
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
-from harken.core.extras import require
-from harken.interop.checkpoints import check_family, load_checkpoint
-from harken.interop.checkpoints.files import Settings, parse_tokenizer, read_json
+from harken.interop.checkpoints import load_checkpoint
+from harken.interop.checkpoints.files import Settings, parse_tokenizer
 from harken.store.budget import BuildBudget
 from harken.store.description import build, plain_name, unwrapped
 from harken.store.folder import INDEX, Saved, read_folder
+from harken.store.hub import locate
 from harken.store.migration import migrate
 
 
 def load(
     name: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     into: nn.Module | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
 ) -> Any:
     """Load a folder, or a name on the Hugging Face hub. No code from it is run.
 
-    It takes what `save` wrote, and checkpoints of Parakeet CTC, Wav2Vec2-Conformer and Whisper.
-    The result is an ordinary module, in eval mode.
+    It takes what `save` wrote, and checkpoints of Parakeet, Nemotron, Wav2Vec2-Conformer and
+    Whisper. The result is an ordinary module, in eval mode.
 
     Args:
         name: A folder, or a name such as ``"nvidia/parakeet-ctc-0.6b"``.
+        revision: A branch, a tag or a commit on the hub.
         into: Fill this model with the weights that `save` wrote, and return it, in its own mode.
         device: By default the CPU.
         dtype: By default a saved model keeps its own, and a checkpoint becomes float32.
     """
-    folder, name = Path(name) if os.path.isdir(name) else _download(name), os.fspath(name)
+    folder, name = locate(name, revision), os.fspath(name)
     if into is None and not (folder / INDEX).exists():
         return load_checkpoint(folder, name).to(device, dtype or torch.float32).eval()
     saved = read_folder(folder, name)
@@ -101,23 +101,3 @@ def _matched(model: nn.Module, index: Settings, weights: dict[str, Any], name: s
                 "Build the model without tying them"
             )
     return matched
-
-
-def _download(name: str | os.PathLike[str]) -> Path:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise FileNotFoundError(
-            f"{os.fspath(name)} is no folder, and no hub name such as 'openai/whisper-tiny'"
-        )
-    hub = require("huggingface_hub", "speech")
-    try:
-        # The description comes first, so that no weights are fetched only to be refused.
-        folder = Path(hub.snapshot_download(name, allow_patterns=[INDEX, "config.json"]))
-        if not (folder / INDEX).exists():
-            check_family(read_json(folder / "config.json", name), name)
-        files = ["*.json", "model.safetensors", "model-*.safetensors", "weights-*.safetensors"]
-        return Path(hub.snapshot_download(name, allow_patterns=files))
-    except (OSError, hub.errors.EntryNotFoundError) as error:
-        cause = " ".join(str(error).split())
-        raise FileNotFoundError(
-            f"{name} is no folder, and the hub did not give it: {cause}"
-        ) from None

@@ -128,7 +128,7 @@ def test_products(rows, inputs, outputs, gap, biased):
 
 @some
 @given(rows, widths, widths, gaps, st.sampled_from(list(frozen.FUSED)), st.booleans())
-def test_int8_products_and_their_steps(rows, inputs, outputs, gap, name, biased):
+def test_int8_products_on_both_layouts(rows, inputs, outputs, gap, name, biased):
     codes, scale = frozen.quantize_rows(torch.randn(outputs, 4 * inputs))
     if not (weight := frozen.prepack(codes)).is_mkldnn:
         pytest.skip("this processor has no int8 products")
@@ -137,15 +137,16 @@ def test_int8_products_and_their_steps(rows, inputs, outputs, gap, name, biased)
     step = x.abs().amax(1, keepdim=True) / frozen._levels()
     rounded = (x / step).round().double() * step
     expected = F.linear(rounded, codes * scale.double()[:, None]) + (bias if biased else 0)
-    steps = ["project_bytes"] if cpu.vectors.HAS_VNNI and rows <= 48 else []
-    with guarded("round_to_codes", "scale_sums", *steps):
-        first, *_, last = (frozen.frozen_linear(x, weight, scale, bias, name) for _ in range(17))
+    with guarded("round_to_codes", "scale_sums"):
+        first = frozen.frozen_linear(x, weight, scale, bias, name)
+    if frozen.can_wait(codes):
+        with guarded("project_bytes"):
+            assert frozen.frozen_linear(x, codes, scale, bias, name).equal(first)
     # A number half way between two codes may take either.
     tipped = 2 * float(step.max() * scale.max()) * 127
     errors = (first - ACTIVATIONS[name or "identity"](expected)).abs()
     assert errors.max() <= tipped
     assert errors.median() <= 1e-5 * max(expected.abs().max(), 1)
-    assert first.equal(last)
 
 
 @some
@@ -236,6 +237,6 @@ def test_attention_reads_a_mask_in_inference(shape):
 def test_a_quantized_encoder_gives_an_item_the_same_bits_alone_and_batched(positions):
     encoder = harken.ConformerEncoder(dim=80, num_layers=2, num_heads=4, positions=positions)
     encoder, items = harken.quantize(encoder), [torch.randn(n, 80) for n in (301, 1, 37, 5, 200)]
-    for _ in range(10):  # On the way, projections of few rows change their route.
-        for x, y in zip(items, encoder(harken.pack(items)).unbind(), strict=True):
-            assert encoder(x[None])[0].equal(y)
+    for _ in range(2):  # The first batch changes the weights' layout.
+        alone = torch.cat([encoder(x[None])[0] for x in items])
+        assert encoder(harken.pack(items)).values.equal(alone)

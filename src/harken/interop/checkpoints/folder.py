@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from harken.core.errors import Unsupported
+from harken.core.extras import require
 from harken.interop.checkpoints.files import (
     Settings,
     existing,
@@ -35,8 +36,31 @@ class Checkpoint:
         return inner or self.settings("preprocessor_config.json")
 
     def tokenizer(self) -> Any:
+        older = all((self.folder / file).is_file() for file in ("vocab.json", "merges.txt"))
+        if older and not (self.folder / "tokenizer.json").is_file():
+            return self._byte_level_tokenizer()
         path = existing(self.folder / "tokenizer.json", self.name)
         return parse_tokenizer(path.read_bytes(), path.name, self.name)
+
+    def _byte_level_tokenizer(self) -> Any:
+        tokenizers = require("tokenizers", "speech")
+        vocabulary = dict(self.settings("vocab.json"))
+        if (self.folder / "added_tokens.json").is_file():
+            vocabulary |= self.settings("added_tokens.json")
+        elif (self.folder / "tokenizer_config.json").is_file():
+            added = self.settings("tokenizer_config.json").get("added_tokens_decoder", {})
+            vocabulary |= {entry["content"]: int(token) for token, entry in added.items()}
+        lines = (self.folder / "merges.txt").read_text("utf-8").splitlines()
+        merges = [
+            tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
+        ]
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        tokenizer.add_special_tokens(
+            [piece for piece in vocabulary if re.fullmatch(r"<\|.*\|>", piece)]
+        )
+        return tokenizer
 
     def weight(self, name: str) -> Tensor:
         if name not in self._weights:
@@ -81,7 +105,9 @@ class Checkpoint:
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
         files = {"model.safetensors"}
-        if (self.folder / "model.safetensors.index.json").is_file():
+        # Saving one file leaves the index of earlier shards behind.
+        whole = (self.folder / "model.safetensors").is_file()
+        if not whole and (self.folder / "model.safetensors.index.json").is_file():
             shards = self.settings("model.safetensors.index.json")["weight_map"].values()
             files = {Path(shard).name for shard in shards}
         parts = (read_weights(self.folder / file, self.name) for file in sorted(files))

@@ -9,12 +9,14 @@ from torch import nn
 from harken.blocks.decoder import TransformerDecoder
 from harken.blocks.transformer import TransformerEncoder
 from harken.interop.checkpoints.folder import Checkpoint
+from harken.interop.checkpoints.whisper_settings import decoding_settings
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.convolution import Convolution
 from harken.layers.embedding import Embedding
 from harken.layers.feed_forward import FeedForward
 from harken.layers.subsampling import StridedConvolution
-from harken.speech.whisper import WhisperFeatures, WhisperRecognizer
+from harken.speech.whisper import WhisperRecognizer
+from harken.speech.whisper_features import WhisperFeatures
 
 _NAMES = {
     r"^source\.1": "encoder.conv1",
@@ -32,14 +34,6 @@ _NAMES = {
     r"feed_forward\.expand": "fc1",
     r"feed_forward\.project": "fc2",
 }
-_NEEDED = ("decoder_start_token_id", "eos_token_id", "no_timestamps_token_id")
-_OPTIONAL = (
-    "alignment_heads",
-    "begin_suppress_tokens",
-    "lang_to_id",
-    "suppress_tokens",
-    "task_to_id",
-)
 
 
 def load(checkpoint: Checkpoint) -> nn.Module:
@@ -65,9 +59,7 @@ def load(checkpoint: Checkpoint) -> nn.Module:
             "feed_forward": partial(FeedForward, dropout=config["activation_dropout"]),
         }
 
-    settings = {key: generation[key] for key in _NEEDED} | {k: generation.get(k) for k in _OPTIONAL}
-    if not generation.get("is_multilingual", True):
-        settings["lang_to_id"] = None
+    settings = decoding_settings(generation)
     frames = config["max_source_positions"]
     with torch.device("meta"):
         encoder: Any = TransformerEncoder(**sizes("encoder", frames))

@@ -43,6 +43,7 @@ _ARGUMENTS: dict[Any, tuple[Any, str]] = {
     torch.int32: (floats, "Qqq"),
     torch.float32: (floats, "Qqq"),
     torch.bfloat16: (Matrix("bfloat16"), "Qqq"),
+    torch.int8: (Matrix("uint8"), "Qqq"),
     torch.uint8: (Matrix("uint8"), "Qqq"),
 }
 # Less work than this, counted in numbers read, is not worth waking another thread.

@@ -26,11 +26,12 @@ from harken.ops.cpu.vectors import (
     Matrix,
     Vector,
     as_bytes,
+    as_words,
     block,
     claim,
     element,
     fma,
-    integer_sum,
+    integer_difference,
     largest,
     maximum,
     splat,
@@ -38,7 +39,7 @@ from harken.ops.cpu.vectors import (
 )
 from harken.ops.rounding import round_rows
 
-_DEPTH, _WIDTH = 128, 256
+_DEPTH, _WIDTH, _PANEL = 128, 256, 32
 
 
 @Kernel
@@ -152,25 +153,36 @@ def project_bytes(
     room: Matrix,
     x: Matrix,
     rows: int,
-    weight: Matrix,
-    offsets: Matrix,
+    weight_bytes: Matrix,
     scale: Matrix,
     bias: Matrix,
     code: int,
     y: Matrix,
 ) -> None:
     """The whole int8 product. Each thread rounds all rows, and computes some of the columns."""
-    words, room = take(below(room, thread), rows, weight.width)
+    weight = as_words(weight_bytes)
+    words, room = take(below(room, thread), rows + 1, weight.width)
     steps, room = take(room, rows, 1)
+    offsets, room = take(room, 1, _PANEL)
+    codes = as_bytes(words, x.width)
     for row in range(rows):
-        _round(as_bytes(words, x.width), steps, x, row, 127)
+        _round(codes, steps, x, row, 127)
+    # The codes of a row of zeros give what the codes' zero adds to each sum.
+    for column in range(0, x.width, LANES):
+        codes[rows, column] = 128
     share = whole_vectors((y.width + threads - 1) // threads)
-    start, stop = thread * share, min(end * share, y.width)
-    multiply_bytes(block(y, 0, start, stop - start), words, below(weight, start), rows)
-    for row in range(rows):
-        for column in range(start, stop, LANES):
-            sums = integer_sum(y[row, column], offsets[0, column]) * scale[0, column]
-            y[row, column] = _finished(sums, element(steps, row, 0), bias, column, code)
+    stop = min(end * share, y.width)
+    for start in range(thread * share, stop, _PANEL):
+        width, panel = min(_PANEL, stop - start), below(weight, start)
+        multiply_bytes(block(offsets, 0, 0, width), below(words, rows), panel, 1)
+        for top in range(0, rows, _PANEL):
+            height = min(_PANEL, rows - top)
+            multiply_bytes(block(y, top, start, width), below(words, top), panel, height)
+            for row in range(top, top + height):
+                for column in range(start, start + width, LANES):
+                    sums = integer_difference(y[row, column], offsets[0, column - start])
+                    sums *= scale[0, column]
+                    y[row, column] = _finished(sums, element(steps, row, 0), bias, column, code)
 
 
 def few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -209,12 +221,13 @@ def finish(y: Tensor, steps: Tensor, bias: Tensor | None, activation: str) -> No
     scale_sums(*y.shape, y, steps, bias, CODES[activation])
 
 
-def few_rows_in_int8(
-    x: Tensor, words: Tensor, offsets: Tensor, scale: Tensor, bias: Tensor | None, activation: str
+def in_int8(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
-    """``words`` is the weight, viewed as int32. ``offsets`` undo the codes' zero of 128."""
-    rows, (outputs, depth), threads = x.shape[0], words.shape, torch.get_num_threads()
-    y, room = x.new_empty((rows, outputs)), scratch(threads, (rows, depth), (rows, 1))
-    operands = x, rows, words, offsets, scale, bias, CODES[activation], y
-    project_bytes(threads, outputs * depth * (rows + 3) // 16, threads, room, *operands)
+    """On a plain, contiguous weight, whose rows are a multiple of four long."""
+    rows, (outputs, depth), threads = x.shape[0], weight.shape, torch.get_num_threads()
+    y = x.new_empty((rows, outputs))
+    room = scratch(threads, (rows + 1, depth // 4), (rows, 1), (1, _PANEL))
+    operands = x, rows, weight, scale, bias, CODES[activation], y
+    project_bytes(threads, outputs * depth * (rows + 3) // 64, threads, room, *operands)
     return y

@@ -412,9 +412,16 @@ def add_integers(b: Builder, x: Value, y: Value) -> Value:
 
 
 @primitive(vector, vector, vector)
-def integer_sum(b: Builder, x: Value, y: Value) -> Value:
-    """The sum of lanes that hold int32, as floats."""
-    return b.sitofp(b.bitcast(add_integers(b, x, y), INTS), FLOATS)
+def integer_difference(b: Builder, x: Value, y: Value) -> Value:
+    """``x - y`` for lanes that hold int32, as floats."""
+    return b.sitofp(b.sub(b.bitcast(x, INTS), b.bitcast(y, INTS)), FLOATS)
+
+
+@primitive(floats, Matrix("uint8"))
+def as_words(b: Builder, x: Rows) -> Value:
+    """Bytes, four to a lane."""
+    width, stride = (b.sdiv(n, INDEX(4)) for n in (x.width, x.stride))
+    return b.insert_value(b.insert_value(x.value, width, 1), stride, 2)
 
 
 @primitive(Matrix("uint8"), floats, index)
