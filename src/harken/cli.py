@@ -1,6 +1,7 @@
 """The ``harken`` command."""
 
 import dataclasses
+import gc
 import io
 import itertools
 import json
@@ -50,6 +51,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    gc.freeze()  # Searching PyTorch's many objects for cycles would take a tenth of a short run.
     try:
         command()()
     except (ModuleNotFoundError, OSError, ValueError) as error:

@@ -131,9 +131,9 @@ def test_whisper_finds_the_greedy_tokens_and_the_language(language, tmp_path, mo
     original, features = publish("whisper", tmp_path)
     model, items = harken.load(tmp_path), sounds(16_000, 24_000, 32_000)
     # Random weights loop, and transformers leaves that in.
-    (cut,) = model.transcribe(items[0], sample_rate=16_000, language=language)
+    (cut,) = model.transcribe(items[0], sample_rate=16_000, language=language, vad=False)
     monkeypatch.setattr("harken.speech.whisper.without_loop", list)
-    results = model.transcribe(items, sample_rate=16_000, language=language)
+    results = model.transcribe(items, sample_rate=16_000, language=language, vad=False)
     assert results[0].text.startswith(cut.text + " ")
     for x, result in zip(items, results, strict=True):
         options = {"language": language, "task": "transcribe", "max_new_tokens": 35}
@@ -147,7 +147,7 @@ def test_whisper_finds_the_greedy_tokens_and_the_language(language, tmp_path, mo
 def test_transcripts_are_the_same_alone_and_batched(family, beams, tmp_path):
     publish(family, tmp_path)
     model, items = harken.load(tmp_path), sounds(16_000, 0, 1, 399, 1_920, 50_000)
-    options = {"sample_rate": 16_000, "beams": beams}
+    options = {"sample_rate": 16_000, "beams": beams, "vad": False}
     results = model.transcribe(items, **options)
     assert results == [model.transcribe(x, **options)[0] for x in items]
     assert [result.text for result in results[1:4]] == [""] * 3
@@ -163,7 +163,7 @@ def test_a_saved_model_comes_back_with_its_tokenizer(family, prepare, tmp_path):
     loaded = harken.load(tmp_path / "saved")
     assert_close(logits(loaded, items).values, logits(model, items).values)
     assert loaded.tokenizer.to_str() == model.tokenizer.to_str()
-    before, after = (m.transcribe(items, sample_rate=16_000) for m in (model, loaded))
+    before, after = (m.transcribe(items, sample_rate=16_000, vad=False) for m in (model, loaded))
     assert before == after
 
 
@@ -177,7 +177,7 @@ def test_shards_load_as_one_file_does(tmp_path):
 
 def test_another_architecture_is_named(tmp_path):
     peer.BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(harken.Unsupported, match=r"'bert' model\. harken loads parakeet_ctc"):
+    with pytest.raises(harken.Unsupported, match=r"'bert' model\. harken loads .*parakeet_ctc"):
         harken.load(tmp_path)
 
 

@@ -99,10 +99,12 @@ def test_it_transcribes_the_same_after_saving(family, tmp_path):
     model, items = harken.load(tmp_path), sounds(16_000, 0, 1, 399, 30_000)
     harken.save(model, tmp_path / "saved")
     for beams in (1, 3):
-        batched = model.transcribe(items, sample_rate=16_000, beams=beams)
+        batched = model.transcribe(items, sample_rate=16_000, beams=beams, vad=False)
         loaded = harken.load(tmp_path / "saved")
-        assert batched == [loaded.transcribe(x, sample_rate=16_000, beams=beams)[0] for x in items]
-    assert any(result.text for result in model.transcribe(items, sample_rate=16_000))
+        assert batched == [
+            loaded.transcribe(x, sample_rate=16_000, beams=beams, vad=False)[0] for x in items
+        ]
+    assert any(result.text for result in model.transcribe(items, sample_rate=16_000, vad=False))
 
 
 @pytest.mark.parametrize("sigma", [0.0, 0.05])

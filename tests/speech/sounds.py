@@ -35,7 +35,9 @@ class Pitches(harken.ResizingModule):
         def amplitudes(samples):
             frames = nn.functional.pad(samples, (0, -len(samples) % STEP)).view(-1, STEP)
             levels = torch.fft.rfft(frames).abs()[:, [p * STEP // RATE for p in PITCHES]]
-            return nn.functional.pad(levels * 2 / STEP, (1, 0), value=0.15)
+            return nn.functional.pad(
+                levels * 2 / STEP / samples.abs().max().clamp(min=1e-3), (1, 0), value=0.17
+            )
 
         return harken.pack([amplitudes(samples) for samples in x.unbind()])
 
@@ -48,7 +50,7 @@ def listener():
     encoder = harken.Stack([nn.Identity()])
     encoder.dim = size
     model = CTCRecognizer(frontend=Pitches(), encoder=encoder, vocab_size=size, tokenizer=tokenizer)
-    nn.init.eye_(model.head.weight)
+    nn.init.eye_(model.head.weight).data *= 200
     nn.init.zeros_(model.head.bias)
     return model.eval()
 

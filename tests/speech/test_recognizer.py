@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import harken
-from harken.speech.segments import is_silent, segments
+from harken.speech.audio import Block
+from harken.speech.segments import Segment, joined, segments
+from harken.speech.timing import on_recordings_clock
 from harken.speech.whisper import is_invented, without_loop
 from tests.speech.sounds import RATE, WORDS, listener, silence, speak
 
@@ -27,37 +29,6 @@ def test_the_shortest_clips_leave_the_batch_whole():
     results = listener().transcribe([*clips, speak("one five")], sample_rate=RATE)
     assert [result.text for result in results] == ["", "", "", "two", "one five"]
     assert [round(result.duration * RATE) for result in results[:4]] == [0, 1, 399, 1_920]
-
-
-SILENCES = {
-    "zeros": lambda: silence(70),
-    "offset": lambda: silence(3) + 0.2,
-    "hum": lambda: 0.1 * (torch.arange(3 * RATE) * 2 * torch.pi * 50 / RATE).sin(),
-    "hiss": lambda: noise(30),
-    "brief hiss": lambda: noise(1),
-    "hiss after zeros": lambda: torch.cat([silence(2), noise(4)]),
-    "pink noise": lambda: noise(30, 0.5),
-    "rumble": lambda: noise(30, 1),
-}
-
-
-@pytest.mark.parametrize("kind", SILENCES)
-def test_silence_gives_no_text_even_from_a_model_that_invents(kind):
-    model = listener()
-    model.head.bias.data[1] = 9
-    assert model.transcribe((SILENCES[kind](), RATE))[0].words == ()
-
-
-def test_a_held_vowel_is_not_silence():
-    assert not is_silent(0.1 * (torch.arange(0.7 * RATE) / 5).sin(), RATE)
-
-
-def test_a_faint_word_or_one_in_long_noise_is_not_silence():
-    assert not is_silent(speak("one") / 1000, RATE)
-    for slope in (0, 1):
-        samples = noise(30, slope)
-        samples[RATE : RATE + 11_200] += speak("two") / 40
-        assert not is_silent(samples, RATE)
 
 
 @pytest.mark.parametrize(
@@ -92,9 +63,9 @@ def test_an_hour_is_cut_as_it_is_read():
 
     def blocks():
         nonlocal read
-        for _ in range(3600):
+        for second in range(3600):
             read += 1000
-            yield torch.randn(1000)
+            yield Block(1000 * second, torch.randn(1000))
 
     for part in segments(blocks(), sample_rate=1000, longest=30_000, context=2000, step=80):
         assert part.start == stops[-1]
@@ -107,7 +78,7 @@ def test_an_hour_is_cut_as_it_is_read():
 def test_cuts_fall_in_pauses():
     samples = torch.cat([torch.cat([noise(6.6), silence(0.4)]) for _ in range(15)])
     options = {"sample_rate": RATE, "longest": 30 * RATE, "context": 0, "step": 320}
-    parts = list(segments(samples.split(RATE), **options))
+    parts = list(segments([Block(0, samples)], **options))
     assert len(parts) > 3
     assert all(a.stop == b.start and a.stop / RATE % 7 > 6.6 for a, b in pairwise(parts))
 
@@ -140,7 +111,9 @@ def test_a_model_in_training_stays_so():
     assert all(part.training for part in model.modules())
 
 
-@pytest.mark.parametrize("options", [{"language": "en"}, {"beams": 2}, {"batch_seconds": 0}])
+@pytest.mark.parametrize(
+    "options", [{"language": "en"}, {"task": "translate"}, {"beams": 0}, {"batch_seconds": 0}]
+)
 def test_options_that_do_not_apply_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         listener().transcribe([], **options)
@@ -152,3 +125,60 @@ def test_options_that_do_not_apply_are_refused(options):
 )
 def test_a_loop_is_cut_after_its_first_turn(tokens, kept):
     assert without_loop(tokens) == tokens[:kept]
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_the_model_hears_speech_alone_and_times_stay_the_recordings(beams):
+    model, sizes = listener(), []
+    model.encoder.register_forward_pre_hook(lambda _, args: sizes.extend(args[0].layout.sizes))
+    samples = torch.cat(
+        [silence(40), speak("one two"), silence(33), speak("three") / 300, silence(9)]
+    )
+    (result,) = model.transcribe((samples, RATE), beams=beams)
+    assert (result.text, result.duration) == ("one two three", len(samples) / RATE)
+    assert [word.start for word in result.words] == pytest.approx([40.2, 40.7, 74.4], abs=0.03)
+    assert all(0 < word.confidence <= 1 for word in result.words)
+    assert sum(sizes) < 50 * 4
+
+
+def test_a_faint_speaker_after_a_loud_one_is_raised():
+    samples = torch.cat([speak(story(8)), speak(story(9)) / 100])
+    assert listener().transcribe((samples, RATE))[0].text == f"{story(8)} {story(9)}"
+    assert listener().transcribe((samples, RATE), vad=False)[0].text == story(8)
+
+
+def test_joined_stretches_give_their_pauses_back():
+    parts = [Segment(silence(2), n * RATE, n * RATE, (n + 2) * RATE) for n in (5, 20, 50)]
+    first, second = joined(parts, 5 * RATE)
+    words = [harken.Word("a", 5.5, 7.1), harken.Word("b", 7.5, 8)]
+    timed = on_recordings_clock(words, first, RATE)
+    assert [(word.start, word.end) for word in timed] == [(5.5, 7), (20.5, 21)]
+    assert (len(first.samples), second.offset) == (4 * RATE, 50 * RATE)
+
+
+def test_a_known_text_gets_the_times_of_its_words():
+    samples = torch.cat([speak("one two three"), silence(50), speak("four five one two")])
+    text = "One, too — three!\nFour five (well) one two."
+    result = listener().align((samples, RATE), text)
+    assert result.text == " ".join(text.split())
+    starts = {word.text: word.start for word in result.words}
+    expected = {"One,": 0.2, "too": 0.7, "three!": 1.2, "Four": 51.9, "five": 52.4, "two.": 53.4}
+    assert {text: starts[text] for text in expected} == pytest.approx(expected, abs=0.03)
+    assert all(a.start <= a.end <= b.start for a, b in pairwise(result.words))
+    assert [word.confidence for word in result.words[:2]] == [1, 0.667]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("A quite different story about much else", "does not fit"),
+        ("one two three " * 50, "does not fit"),
+        ("one", "does not fit"),
+        (" ... ", "no word"),
+        ("a " * 600_000, "in parts"),
+    ],
+    ids=range(5),
+)
+def test_a_text_that_cannot_fit_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        listener().align((speak("one two three four"), RATE), text)

@@ -7,7 +7,9 @@ import tokenizers
 import webvtt
 
 from harken import Transcript, Word
-from harken.speech.transcripts import words_from
+from harken.speech.transcripts import split_words, words_from
+
+THAI = "วันนี้อากาศดีมากเราจึงไปเดินเล่นที่สวนสาธารณะใกล้บ้าน"
 
 
 def read_srt(transcript):
@@ -58,7 +60,10 @@ def test_characters_of_several_tokens_and_scripts_without_spaces():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = bytewise(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokens = [(token, n, n + 1) for n, token in enumerate(tokenizer.encode("où, a你好。").ids)]
+    tokens = [
+        (token, n, n + 1, 1 / (n + 1))
+        for n, token in enumerate(tokenizer.encode("où, a你好。").ids)
+    ]
     words = words_from(tokenizer, tokens)
     assert words == [
         Word("où,", 0, 3),
@@ -66,7 +71,31 @@ def test_characters_of_several_tokens_and_scripts_without_spaces():
         Word("你", 6, 9, True),
         Word("好。", 9, 12, True),
     ]
+    assert [word.confidence for word in words] == [0.333, 0.167, 0.111, 0.083]
     assert Transcript(tuple(words), 15).text == "où, a你好。"
-    for text in ("He said 你好 to me", "你好 世界", "有3个"):
-        words = words_from(tokenizer, [(token, 0, 1) for token in tokenizer.encode(text).ids])
+    for text in ("He said 你好 to me", "你好 世界", "有3个", THAI):
+        words = words_from(tokenizer, [(token, 0, 1, 1) for token in tokenizer.encode(text).ids])
         assert Transcript(tuple(words), 1).text == text
+
+
+@pytest.mark.parametrize("words", [split_words(THAI), [Word(THAI, 0, 5)], [Word("x" * 99, 0, 5)]])
+def test_cues_keep_their_limit_without_spaces_and_begin_with_a_letter(words):
+    transcript = Transcript(tuple(words), 5)
+    texts = [cue.content for cue in srt.parse(transcript.srt(max_characters=20))]
+    assert "".join(texts) == transcript.text
+    assert all(len(text) <= 20 and text[0].isalpha() for text in texts)
+
+
+def test_cues_break_at_punctuation():
+    text = "I met Mrs. Hale at the station. She was late, as she always is on a Monday. Oh. Never mind."
+    words = tuple(Word(word, n / 4, n / 4 + 0.2) for n, word in enumerate(text.split()))
+    assert [text for _, _, text in read_srt(Transcript(words, 9))] == [
+        "I met Mrs. Hale at the station.",
+        "She was late, as she always is on a",
+        "Monday. Oh. Never mind.",
+    ]
+    narrow = srt.parse(Transcript(words, 9).srt(max_characters=33))
+    assert [cue.content for cue in narrow][1:3] == [
+        "She was late,",
+        "as she always is on a Monday.",
+    ]

@@ -63,7 +63,10 @@ class Embedding(SequenceModule):
             raise ValueError(f"scale must be positive, got {scale}")
         self.table = nn.Embedding(vocab_size, dim)
         with torch.no_grad():
-            self.table.weight.copy_(self.table.weight / self.scale if vectors is None else vectors)
+            if vectors is None:
+                self.table.weight.div_(self.scale)
+            else:
+                self.table.weight.copy_(vectors)
         self.table.requires_grad_(trainable is None or trainable)
         self.noise, self.dropout = GaussianNoise(std=noise), Dropout(dropout)
 

@@ -86,8 +86,12 @@ class Beams:
 
     def best(self, beams: Iterable[B]) -> list[B]:
         """Those that go on, best first: the possible ones within the margin of the best."""
-        ranked = sorted(beams, key=self.rank, reverse=True)[: self.size]
-        return [b for b in ranked if self.rank(b) > self.rank(ranked[0]) - self._margin]
+        ranked = sorted(beams, key=self.rank, reverse=True)
+        near = [b for b in ranked if self.rank(b) > self.rank(ranked[0]) - self._margin]
+        # Else one text, at several frames, could take all of a transducer's beams.
+        leading = {b.prefix: b for b in reversed(near)}
+        kept = sorted(near, key=lambda b: leading[b.prefix] is not b)[: self.size]
+        return sorted(kept, key=self.rank, reverse=True)
 
     def grid(self, rows: Sequence[Sequence[float]], fill: float, dtype: torch.dtype) -> Tensor:
         """``[items, beams]`` on the host, from a value for each beam that an item has."""

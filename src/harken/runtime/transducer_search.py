@@ -195,7 +195,7 @@ def _arcs(
     before = torch.tensor([beams.rank(path) for path in paths], dtype=torch.float64, device=host)
     ranks = before[:, None, None] + beams.fusion.model_weight * scores + gains
     ranks = spread(ranks.masked_fill(~allowed, -math.inf), -math.inf).flatten(1)
-    ranks, best = ranks.topk(min(2 * beams.size, ranks.shape[1]))
+    ranks, best = ranks.topk(min(max(len(model.durations), 2) * beams.size, ranks.shape[1]))
     parts = tokens[..., None], skipped, of_tokens[..., None], scores, gains
     columns = [spread(x.expand(scores.shape), 0).flatten(1).gather(1, best).tolist() for x in parts]
     columns = [(best // scores[0].numel()).tolist(), *columns]

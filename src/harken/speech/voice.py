@@ -62,6 +62,7 @@ def levelled(samples: Tensor, sample_rate: int) -> Tensor:
     fainter = peak / filled[2 * _HALF_PAUSE + 1 :][: len(levels)].clamp(min=_FAINTEST)
     # Up to 12 dB is a speaker's own range. From 18 dB on, all but 6 are made up.
     gains = torch.minimum((fainter / 4).square(), fainter / 2).clamp(min=1)
+    gains = -_highest(-gains, 2)  # A rise must not catch the end of the louder word.
     return samples * _per_sample(gains * _USUAL_LEVEL / max(peak, _FAINTEST), len(samples))
 
 

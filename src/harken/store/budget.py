@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from harken.core.errors import Unsupported
@@ -11,6 +11,8 @@ from harken.core.errors import Unsupported
 # A model is built and then changed, so it may make several tensors for each that it keeps.
 _TENSORS_PER_WEIGHT, _SPARE_TENSORS = 8, 10_000
 _MAX_BYTES = 1 << 32
+# Without data these change nothing, yet import PyTorch's compiler, which takes seconds.
+_SKIPPED = (nn.init.normal_, Tensor.normal_, Tensor.div_)
 
 
 class BuildBudget(TorchFunctionMode):
@@ -24,6 +26,8 @@ class BuildBudget(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func in _SKIPPED and (target := (args or [kwargs["tensor"]])[0]).is_meta:
+            return target
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor):
             self._tensors -= not any(isinstance(x, Tensor) for x in args[:1]) and not types

@@ -8,13 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from harken.core.errors import Unsupported
 from harken.core.extras import require
 from harken.core.files import locked
 from harken.runtime.freezing import quantize
-from harken.store.folder import FORMAT, INDEX
+from harken.store.folder import FORMAT, read_folder
 from harken.store.hub import locate
-from harken.store.loading import load
+from harken.store.loading import load, restored
 from harken.store.saving import save
 
 
@@ -31,9 +30,9 @@ def load_quantized(name: str, revision: str | None = None) -> Any:
     )
     shelf = Path(root, _digest(source if os.path.isdir(name) else (name, revision)))
     folder = shelf / _digest((source, files, version("harken"), FORMAT))
-    with suppress(OSError, ValueError, Unsupported):
-        if (folder / INDEX).exists():
-            return load(folder)
+    with suppress(OSError, ValueError):
+        # Only `save` writes here, and it replaces files instead of overwriting them.
+        return restored(read_folder(folder, name, mapped=True), name)
     model = quantize(load(source))
     with suppress(OSError):  # Without room or rights, each run quantizes.
         shelf.mkdir(parents=True, exist_ok=True)

@@ -34,12 +34,12 @@ def digest(file: Any) -> str:
     return hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
 
-def read_folder(folder: Path, name: str) -> Saved:
+def read_folder(folder: Path, name: str, *, mapped: bool = False) -> Saved:
     """A save removes the earlier model's files. If it does so just now, read the new one."""
     while True:
         version = _version(existing(folder / INDEX, name))
         try:
-            return _read(folder, name)
+            return _read(folder, name, mapped)
         except FileNotFoundError:
             if _version(existing(folder / INDEX, name)) == version:
                 raise
@@ -50,7 +50,7 @@ def _version(path: Path) -> tuple[int, int]:
     return status.st_ino, status.st_ctime_ns
 
 
-def _read(folder: Path, name: str) -> Saved:
+def _read(folder: Path, name: str, mapped: bool) -> Saved:
     index = read_json(folder / INDEX, name)
     _check_index(index, name)
     tokenizer = None
@@ -61,7 +61,7 @@ def _read(folder: Path, name: str) -> Saved:
             tokenizer = file.read()
     with _open(folder, index, "weights", name) as file, ThreadPoolExecutor(1) as pool:
         hashed = pool.submit(digest, file)
-        weights = read_weights(folder / index["weights"], name)
+        weights = read_weights(folder / index["weights"], name, mapped=mapped)
         _check_digest(index["weights"], hashed.result(), name)
     return Saved(index, weights, tokenizer)
 

@@ -41,9 +41,14 @@ def load(
     if into is None and not (folder / INDEX).exists():
         return load_checkpoint(folder, name).to(device, dtype or torch.float32).eval()
     saved = read_folder(folder, name)
+    model = restored(saved, name, into)
+    return model if device is None and dtype is None else model.to(device, dtype)
+
+
+def restored(saved: Saved, name: str, into: nn.Module | None = None) -> nn.Module:
     model = _built(saved, name) if into is None else _filled(into, saved, name)
     migrate(unwrapped(model), saved.index)
-    return model if device is None and dtype is None else model.to(device, dtype)
+    return model
 
 
 def _built(saved: Saved, name: str) -> nn.Module:

@@ -49,10 +49,10 @@ def read_json(path: Path, name: str) -> Settings:
     return result
 
 
-def read_weights(path: Path, name: str) -> dict[str, Tensor]:
-    """Read, not mapped: a model must not change, or crash, when its file is overwritten."""
+def read_weights(path: Path, name: str, *, mapped: bool = False) -> dict[str, Tensor]:
+    """A ``mapped`` file loads sooner, but its model changes or crashes if it is overwritten."""
     try:
-        return load_file(existing(path, name), backend="pread")
+        return load_file(existing(path, name), backend="mmap" if mapped else "pread")
     except SafetensorError as error:
         raise ValueError(f"{path.name} of {name} is cut off or damaged: {error}") from None
 
