@@ -96,10 +96,15 @@ def test_the_language_changes_only_on_a_sure_guess_from_enough_sound():
 
     def turn(guess, chance, seconds):
         language, _, changes = _turn(
-            job, Segment(torch.empty(16_000 * seconds), 0, 0, 0), guess, chance, 0
+            job,
+            Segment(torch.empty(16_000 * seconds), 0, 0, 0),
+            (guess, chance), [(guess, chance)] * 2,
+            0,
         )
         return language, changes
 
     assert turn("en", 0.4, 20) == turn("de", 0.5, 20) == turn("de", 0.9, 1) == ("en", False)
     assert (turn("de", 0.9, 20), turn("de", 0.9, 20)) == (("de", True), ("de", False))
-    assert (turn("en", 0.9, 5), job.language) == (("en", False), "en")
+    assert (turn("en", 0.9, 3), job.language) == (("en", False), "en")
+    long = Segment(torch.empty(16_000 * 20), 0, 0, 0)
+    assert _turn(job, long, ("en", 0.99), [("en", 0.9), ("de", 0.9)], 0).changes

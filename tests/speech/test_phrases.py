@@ -58,7 +58,9 @@ def test_matches_are_spelled_as_the_user_did():
 
 
 def test_a_phrase_decides_between_words_that_sound_alike():
-    model, samples = listener(), speak("one two") + 0.995 * speak("one three")
+    model, samples = listener(), speak("one two")
+    model.head.weight.data[3] = 0.998 * model.head.weight.data[2]
+    model.head.bias.data[2:4] = torch.tensor([0.0, -0.5])
     assert model.transcribe((samples, RATE))[0].text == "one two"
     assert model.transcribe((samples, RATE), phrases=["One Three"])[0].text == "One Three"
     assert model.transcribe((samples, RATE), phrases=["one five"])[0].text == "one two"

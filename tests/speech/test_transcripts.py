@@ -87,7 +87,8 @@ def test_cues_keep_their_limit_without_spaces_and_begin_with_a_letter(words):
 
 
 def test_cues_break_at_punctuation():
-    text = "I met Mrs. Hale at the station. She was late, as she always is on a Monday. Oh. Never mind."
+    text = "I met Mrs. Hale at the station. She was late, as she always is on a Monday."
+    text += " Oh. Never mind."
     words = tuple(Word(word, n / 4, n / 4 + 0.2) for n, word in enumerate(text.split()))
     assert [text for _, _, text in read_srt(Transcript(words, 9))] == [
         "I met Mrs. Hale at the station.",

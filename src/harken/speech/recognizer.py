@@ -20,7 +20,7 @@ from harken.speech.phrases import PhraseScorer
 from harken.speech.segments import Segment, joined, segments
 from harken.speech.timing import on_recordings_clock
 from harken.speech.transcripts import Transcript, Word
-from harken.speech.voice import levelled, speech
+from harken.speech.voice import prepared, speech
 
 Task = Literal["transcribe", "translate"]
 # Shorter sound holds no word.
@@ -251,9 +251,8 @@ def _segments_of(
     longest, context, step, _, least = limits
     heard = speech(blocks(), rate) if vad else blocks()
     parts = segments(heard, sample_rate=rate, longest=longest, context=context, step=step)
+    parts = (prepared(part, rate) if vad else part for part in parts)
     parts = (part for part in parts if len(part.samples) >= _SHORTEST_SECONDS * rate)
-    if vad:
-        parts = (part._replace(samples=levelled(part.samples, rate)) for part in parts)
     try:
         yield from joined(parts, longest) if least == longest else parts
     except AudioError as error:

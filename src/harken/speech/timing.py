@@ -1,6 +1,6 @@
 """Fit word times to the sound. Attention runs on through pauses, and CTC marks a word briefly."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -29,8 +29,13 @@ def fitted(words: Sequence[Word], segment: Segment, sample_rate: int) -> list[Wo
     def time(frame: int) -> float:
         return round((segment.offset + frame * size) / sample_rate, 3)
 
-    noise, levels = float(energies.quantile(0.1)), energies.tolist()
-    cores = [_core(energies, frame(word.start), frame(word.end), noise) for word in words]
+    # Digital silence says nothing of the noise beside the words.
+    sounding = (energies >= energies.max() * 1e-7).nonzero()[:, 0]
+    audible = energies[sounding]
+    noise, levels = float(max(energies.quantile(0.1), audible.quantile(0.03))), energies.tolist()
+    frames = sounding.tolist()
+    spans = (_on_sound(frames, frame(word.start), frame(word.end)) for word in words)
+    cores = [_core(energies, *span, noise) for span in spans]
     nexts = [start for start, _, _ in cores[1:]] + [len(levels)]
     result, taken = [], 0
     for word, (start, stop, quiet), following in zip(words, cores, nexts, strict=True):
@@ -39,8 +44,19 @@ def fitted(words: Sequence[Word], segment: Segment, sample_rate: int) -> list[Wo
             start -= 1
         while stop < latest and levels[stop] > quiet:
             stop += 1
-        result.append(replace(word, start=time(start), end=time(taken := stop)))
+        start = max(start, taken)
+        result.append(replace(word, start=time(start), end=time(taken := max(stop, start))))
     return result
+
+
+def _on_sound(sounding: list[int], start: int, stop: int) -> tuple[int, int]:
+    """Move a word that lies in digital silence to the nearest frame with sound."""
+    place = bisect_left(sounding, start)
+    nearest = min(
+        sounding[max(place - 1, 0) : place + 1], key=lambda n: abs(n - (start + stop) / 2)
+    )
+    silent = place == len(sounding) or sounding[place] >= max(stop, start + 1)
+    return (nearest, nearest + 1) if silent else (start, stop)
 
 
 def _core(energies: Tensor, start: int, stop: int, noise: float) -> tuple[int, int, float]:

@@ -16,7 +16,7 @@ from harken.core.extras import require
 from harken.core.packed import pack
 from harken.ops.dispatch import no_autocast
 from harken.speech.audio import Block, read_audio
-from harken.speech.segments import frame_energies, segments
+from harken.speech.segments import Segment, frame_energies, segments
 
 # The detector hears windows of 32 ms, each with some samples of the one before.
 _RATE, _WINDOW, _BEFORE = 16_000, 512, 64
@@ -25,6 +25,8 @@ _THRESHOLD = 0.3
 _MARGIN, _HALF_PAUSE = 16, 24
 # The root mean square of speech's loudest windows, and that of a last bit's noise.
 _USUAL_LEVEL, _FAINTEST = 0.15, 1e-5
+# From here up to full scale, speech stays as it is: models have been trained on such levels.
+_LEAST_USUAL = 0.004
 
 
 def speech(blocks: Iterable[Block], sample_rate: int) -> Iterator[Block]:
@@ -51,8 +53,16 @@ def speech(blocks: Iterable[Block], sample_rate: int) -> Iterator[Block]:
                 yield Block(start, piece.samples[own])
 
 
-def levelled(samples: Tensor, sample_rate: int) -> Tensor:
-    """Scale speech to a usual level, and raise a much fainter speaker further."""
+def prepared(segment: Segment, sample_rate: int) -> Segment:
+    """At a usual level, and without digital silence at its ends, which can leave a model mute."""
+    samples = _levelled(segment.samples, sample_rate)
+    sounding = (samples.abs() >= samples.abs().max() * 1e-4).nonzero()
+    first, stop = int(sounding[0]), int(sounding[-1]) + 1
+    return segment._replace(samples=samples[first:stop], offset=segment.offset + first)
+
+
+def _levelled(samples: Tensor, sample_rate: int) -> Tensor:
+    """Scale speech of an unusual level, and raise a speaker who is much fainter than another."""
     levels = frame_energies(samples, round(sample_rate * _WINDOW / _RATE)).sqrt()
     if not len(levels) or not (peak := float(levels.quantile(0.98))):
         return samples
@@ -63,7 +73,8 @@ def levelled(samples: Tensor, sample_rate: int) -> Tensor:
     # Up to 12 dB is a speaker's own range. From 18 dB on, all but 6 are made up.
     gains = torch.minimum((fainter / 4).square(), fainter / 2).clamp(min=1)
     gains = -_highest(-gains, 2)  # A rise must not catch the end of the louder word.
-    return samples * _per_sample(gains * _USUAL_LEVEL / max(peak, _FAINTEST), len(samples))
+    overall = 1 if _LEAST_USUAL <= peak <= 1 else _USUAL_LEVEL / max(peak, _FAINTEST)
+    return samples * _per_sample(gains * overall, len(samples))
 
 
 @torch.no_grad()

@@ -30,7 +30,11 @@ _BATCH_CACHE, _LAYER_CACHE = 80_000_000, 6_000_000
 _NO_SPEECH, _SURELY_NO_SPEECH = 0.6, 0.75
 # The probability and the seconds of sound that it takes to change the language.
 _SURE_LANGUAGE, _LANGUAGE_SECONDS = 0.7, 2
+_END_FRAMES = 200
 _PHRASE_BEAMS = 3
+
+# A language and its probability.
+_Guess = tuple[str, float]
 
 
 class WhisperRecognizer(SequenceToSequence, Recognizer):
@@ -124,13 +128,13 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         first = feed([own["decoder_start_token_id"]] * len(batch))[:, 0].float()
         # The token for no speech comes just before the one for no timestamps.
         no_speech = first.softmax(1)[:, own["no_timestamps_token_id"] - 1].tolist()
-        names = list(self.languages) or ["en"]
-        chances, likeliest = first[:, list(self.languages.values()) or [0]].softmax(1).max(1)
-        guesses = zip(batch, likeliest.tolist(), chances.tolist(), no_speech, strict=True)
-        turns = [
-            _turn(job, segment, settings.language or names[index], chance, quiet)
-            for (job, segment), index, chance, quiet in guesses
-        ]
+        if settings.language or not self.languages:
+            turns = [_Turn(settings.language or "en", None, False)] * len(batch)
+            for job, _ in batch:
+                job.language = turns[0].language
+        else:
+            guesses = self._languages(first), self._languages_at_ends(memory, batch), no_speech
+            turns = [_turn(*entry, *guess) for entry, *guess in zip(batch, *guesses, strict=True)]
         prompts = (self.prompt(turn.language, settings.task) for turn in turns)
         _, *rest, (last, *_) = zip(*prompts, strict=True)
         for tokens in rest:
@@ -142,7 +146,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
             self.decoder.positions.max_length - len(rest) - 3, own.get("max_new_tokens") or math.inf
         )
         limits = [
-            0 if turn.changes else int(min(most, 16 + 30 * len(segment.samples) // RATE))
+            1 if turn.changes else int(min(most, 16 + 30 * len(segment.samples) // RATE))
             for (_, segment), turn in zip(batch, turns, strict=True)
         ]
         penalty = 1.0 if own.get("length_penalty") is None else own["length_penalty"]
@@ -155,6 +159,23 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
                 search.run(decoding, limits), no_speech, turns, strict=True
             )
         ]
+
+    def _languages(self, logits: Tensor) -> list[_Guess]:
+        chances, likeliest = logits[:, list(self.languages.values())].float().softmax(1).max(1)
+        names = list(self.languages)
+        return [(names[n], p) for n, p in zip(likeliest.tolist(), chances.tolist(), strict=True)]
+
+    def _languages_at_ends(
+        self, memory: Packed, batch: Sequence[tuple[Job, Segment]]
+    ) -> list[list[_Guess]]:
+        """Whisper names one language for two, so ask it about the first and last frames alone."""
+        ends = []
+        for frames, (_, segment) in zip(memory.unbind(), batch, strict=True):
+            own = frames[: len(segment.samples) // (2 * HOP)]
+            ends += own[:_END_FRAMES], own[-_END_FRAMES:]
+        starts = [[self.settings["decoder_start_token_id"]]] * len(ends)
+        guesses = self._languages(self.decode(starts, memory=pack(ends)).values)
+        return [guesses[n : n + 2] for n in range(0, len(guesses), 2)]
 
     def _hidden(self, vocab_size: int) -> list[int]:
         """What a transcript must not hold. Past ``eos``, that is all but added words."""
@@ -197,16 +218,18 @@ class _Turn(NamedTuple):
     changes: bool
 
 
-def _turn(job: Job, segment: Segment, guess: str, chance: float, no_speech: float) -> _Turn:
+def _turn(
+    job: Job, segment: Segment, guess: _Guess, at_ends: list[_Guess], no_speech: float
+) -> _Turn:
     """A doubtful guess, or one on little sound, gives way to the language so far."""
     before, seconds = job.spoken, len(segment.samples) / RATE
-    sure = chance > _SURE_LANGUAGE and no_speech <= _NO_SPEECH and seconds > _LANGUAGE_SECONDS
-    language = guess if sure or before is None else before
+    audible = no_speech <= _NO_SPEECH and seconds > _LANGUAGE_SECONDS
+    language = guess[0] if before is None or (audible and guess[1] > _SURE_LANGUAGE) else before
+    first, last = (name if audible and p > _SURE_LANGUAGE else language for name, p in at_ends)
     if no_speech <= _NO_SPEECH:
-        job.language, job.spoken = job.language or language, language
-    return _Turn(
-        language, before, before not in (None, language) and seconds > 4 * _LANGUAGE_SECONDS
-    )
+        job.language, job.spoken = job.language or first, last
+    differs = before not in (None, language) or {first, last} != {language}
+    return _Turn(language, before, differs and seconds > 2 * _LANGUAGE_SECONDS)
 
 
 class _Suppressing(Decoding):
