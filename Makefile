@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint constraints.txt
 
-.PHONY: demo test parity kernel gpu versions docs lint bench
+.PHONY: demo test parity kernel gpu versions docs lint bench figures
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -43,9 +43,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# All rows rewrite the speed page's results. For some only: make bench ROWS='conformer-relative 256'
+# For some rows only: make bench ROWS='conformer-relative 256'
 bench: $(VENV)/.peers
-	$(BIN)/python -m benchmarks $(if $(ROWS),'$(ROWS)',--write)
+	$(BIN)/python -m benchmarks '$(ROWS)'
+
+figures: $(VENV)/.peers
+	$(BIN)/python -m benchmarks --write
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "harken needs Python 3.11 or later: make PYTHON=python3.11 ...")'

@@ -21,7 +21,7 @@ plugins:
 nav:
   - index.md
   - Concepts: [concepts.md, layers.md, blocks.md]
-  - Tasks: [ctc.md, seq2seq.md, classification.md, streaming.md, transcription.md, recipes.md]
+  - Tasks: [ctc.md, transducers.md, seq2seq.md, classification.md, streaming.md, transcription.md, recipes.md]
   - Training and shipping: [pytorch.md, gpu.md, inference.md, format.md, export.md]
   - Other libraries: [speechbrain.md, slp.md]
   - About: [speed.md, results.md, limits.md, architecture.md, api.md]

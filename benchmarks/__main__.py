@@ -31,11 +31,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=2, help="draws the lengths and the weights")
     parser.add_argument("--write", action="store_true", help="rewrite the manual's table and chart")
     options = parser.parse_args()
-    rows = [row for s in SUITES for row in s.rows() if re.search(options.pattern, row.name)]
+    pattern = f"{page.CHART}|{page.TABLE}" if options.write else options.pattern
+    rows = [row for s in SUITES for row in s.rows() if re.search(pattern, row.name)]
     if not rows:
         parser.error(f"no row matches {options.pattern!r}; try 'conformer-relative 256'")
     if options.write and options.pattern:
-        parser.error("--write needs every row, so that the page holds one run")
+        parser.error("--write chooses its own rows")
     os.environ.setdefault("KINETO_LOG_LEVEL", "9")  # The memory profiler announces each run.
     warnings.filterwarnings("ignore", module="torch|speechbrain|slp")
     print(title := machine(), page.HEADER, sep="\n\n")
@@ -44,7 +45,7 @@ def main() -> None:
         torch.manual_seed(options.seed)
         contest, memory = row.build(), row.name.endswith(("train", "long infer"))
         results[row] = measure(contest, seconds=options.seconds, seed=options.seed, memory=memory)
-        print(page.line(row, results[row]), flush=True)
+        print(page.line(row, results[row]) + page.verdict(row, results[row]), flush=True)
     if options.write:
         page.write(title, results)
 

@@ -11,7 +11,7 @@ from benchmarks.batches import Batch, draw, runner
 from benchmarks.harness import Contest, Row
 
 LAYERS, DROPOUT = 2, 0.1
-TARGETS = {"mixed": 5, "near-equal": 2, "one": 2}
+TARGETS = {"mixed": 5, "near-equal": 2.3, "one": 2.3}
 
 Pair = tuple[nn.Module, nn.Module, Callable[[Batch], Tensor]]
 

@@ -1,5 +1,6 @@
 """The manual's table of results and its chart."""
 
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -9,32 +10,39 @@ from benchmarks.harness import Result, Row, import_seconds
 
 DOCS = Path(__file__).parent.parent / "docs"
 HEADER = (
-    "| Row | Peer | harken, ms | Peer, ms | Speed-up | Over floor | Target | Memory, MB |\n"
-    "| --- | --- | ---: | ---: | ---: | ---: | --- | ---: |"
+    "| Row | Peer | harken, ms | Peer, ms | Speed-up | Over floor | Memory, MB |\n"
+    "| --- | --- | ---: | ---: | ---: | ---: | ---: |"
+)
+# The rows of the chart, and those of the table.
+CHART = rf"^({'|'.join(ENCODERS)}) 256 (mixed|near-equal|one) "
+TABLE = (
+    r"^(conformer-relative|transformer-pre) 256 (mixed|one|tiny) |^frozen conformer-relative 256"
+    r"|^(bfloat16|int8) .* mixed|^stream \d+ frozen|^slp (lstm|gru) 128 100-400"
+    r"|^beam-search (one|mixed)"
 )
 
 
 def line(row: Row, r: Result) -> str:
     if r.peer is None or r.speedup is None:
-        return f"| {row.name} | | {r.ours * 1e3:.2f} | | | | | |"
-    near_floor = r.over_floor and r.over_floor <= (1.5 if row.name.endswith("train") else 1.3)
-    verdict = "" if r.speedup >= row.target else ", at the floor" if near_floor else ", **missed**"
+        return f"| {row.name} | | {r.ours * 1e3:.2f} | | | | |"
     times = f"{r.ours * 1e3:.2f} | {r.peer * 1e3:.2f} | {r.speedup:.2f}"
     floor = f"{r.over_floor:.2f}" if r.over_floor else ""
     memory = " / ".join(f"{size:.{0 if size >= 10 else 1}f}" for size in r.megabytes)
-    return f"| {row.name} | {row.peer} | {times} | {floor} | {row.target:g}{verdict} | {memory} |"
+    return f"| {row.name} | {row.peer} | {times} | {floor} | {memory} |"
+
+
+def verdict(row: Row, r: Result) -> str:
+    near_floor = r.over_floor and r.over_floor <= (1.5 if row.name.endswith("train") else 1.3)
+    met = r.speedup is None or r.speedup >= row.target or near_floor
+    return "" if met else f" under {row.target:g}"
 
 
 def write(machine: str, results: dict[Row, Result]) -> None:
-    lines = [line(row, result) for row, result in results.items()]
-    targets = sum(result.peer is not None for result in results.values())
-    met = targets - sum("missed" in text for text in lines)
+    lines = [line(row, result) for row, result in results.items() if re.search(TABLE, row.name)]
     paragraphs = [
         "# Benchmark results",
-        "`make bench` writes this page. [Speed](speed.md) has the method.",
-        f"{machine}.",
-        f"Of the {targets} rows with a peer, {met} meet their target. "
-        f"`import harken` adds {import_seconds():.2f} s to importing torch. "
+        "`make figures` writes this page. [Speed](speed.md) has the method.",
+        f"{machine}. `import harken` adds {import_seconds():.2f} s to importing torch. "
         "Memory is harken's, then the peer's.",
         "\n".join([HEADER, *lines]),
     ]

@@ -83,6 +83,6 @@ def rows() -> Iterator[Row]:
     )
     kinds = [*product(("lstm", "gru"), (64, 128, 256)), *product(others, (128,))]
     for (name, dim), shape, mode in product(kinds, ("100-400", "about-20"), ("infer", "train")):
-        target = 4 if name in ("lstm", "gru") and (shape, mode) == ("100-400", "train") else 1
+        target = (5 if mode == "train" else 2) if name in ("lstm", "gru") else 1
         contest = partial(_contest, name, dim, shape, mode)
         yield Row(f"slp {name} {dim} {shape} {mode}", "slp", contest, target)

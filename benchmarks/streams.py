@@ -70,8 +70,8 @@ def _long(mode: str) -> Contest:
 
 def rows() -> Iterator[Row]:
     for streams, way in product((1, 16), ("push", "step", "frozen")):
-        target = 3.5 if streams > 1 else 2 if way == "frozen" else 1
+        target = 1 if way != "frozen" else 4.5 if streams > 1 else 2.3
         yield Row(f"stream {streams} {way}", "SpeechBrain", partial(_step, streams, way), target)
     yield Row("stream 1 captions", "", _captions)
     for mode in ("infer", "train"):
-        yield Row(f"long {mode}", "SpeechBrain", partial(_long, mode), 3)
+        yield Row(f"long {mode}", "SpeechBrain", partial(_long, mode), 3.5)

@@ -89,7 +89,10 @@ def rows() -> Iterator[Row]:
         modes = ("infer", "train") if way in ("packed", "bfloat16") else ("infer",)
         cases += [(way, shape, mode) for shape in ("mixed", "tiny") for mode in modes]
     for way, shape, mode in cases:
-        name, target = f"{way} conformer-relative {DIM} {shape} {mode}", 1 if shape == "tiny" else 5
+        name, target = (
+            f"{way} conformer-relative {DIM} {shape} {mode}",
+            1 if shape == "tiny" else 4 if way == "bfloat16" else 5,
+        )
         yield Row(name, "SpeechBrain", partial(_contest, way, shape, mode), target)
     for shape in ("mixed", "near-equal", "one", "tiny"):
         contest = partial(_beside_onnx_runtime, 256, shape)

@@ -98,7 +98,8 @@ def test_the_language_changes_only_on_a_sure_guess_from_enough_sound():
         language, _, changes = _turn(
             job,
             Segment(torch.empty(16_000 * seconds), 0, 0, 0),
-            (guess, chance), [(guess, chance)] * 2,
+            (guess, chance),
+            [(guess, chance)] * 2,
             0,
         )
         return language, changes

@@ -86,10 +86,12 @@ class Recognizer(nn.Module):
 
     Attributes:
         tokenizer: A ``tokenizers.Tokenizer``.
+        phrase_weight: That of the `PhraseScorer` for a call's ``phrases``.
     """
 
     sample_rate: int
     tokenizer: Any
+    phrase_weight = 1.0
 
     def transcribe(
         self,
@@ -148,7 +150,7 @@ class Recognizer(nn.Module):
             progress: Is told the seconds of speech in each batch that is done.
         """
         if not isinstance(phrases, PhraseScorer) and (isinstance(phrases, str) or phrases):
-            phrases = PhraseScorer(self.tokenizer, phrases)
+            phrases = PhraseScorer(self.tokenizer, phrases, weight=self.phrase_weight)
         scorer = phrases if isinstance(phrases, PhraseScorer) else None
         check_counts(beams=1 if beams is None else beams)
         check_choice("task", task, (None, *get_args(Task)))

@@ -31,7 +31,7 @@ _NO_SPEECH, _SURELY_NO_SPEECH = 0.6, 0.75
 # The probability and the seconds of sound that it takes to change the language.
 _SURE_LANGUAGE, _LANGUAGE_SECONDS = 0.7, 2
 _END_FRAMES = 200
-_PHRASE_BEAMS = 3
+_PHRASE_BEAMS = 2
 
 # A language and its probability.
 _Guess = tuple[str, float]
@@ -46,6 +46,8 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
     """
 
     sample_rate = RATE
+    # Its tokens are less tied to the sound, so a whole bonus would make it recite the list.
+    phrase_weight = 0.5
     encoder: Any
 
     def __init__(
