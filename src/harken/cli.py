@@ -195,11 +195,11 @@ def _text(file: Path) -> str:
 def _caption(model: Any, audio: Any, selection: Selection) -> None:
     try:
         captions = Captions(model)
-    except Unsupported as error:
-        raise ValueError(f"--live needs a model that streams: {error}") from None
-    device = next(model.parameters()).device
+    except Unsupported:
+        raise ValueError("--live needs a model that streams, such as Nemotron's") from None
+    weight = next(model.parameters())
     for block in read_blocks(audio, model.sample_rate, selection, live=True):
-        print(_printable(captions.push(block.samples.to(device))), end="", flush=True)
+        print(_printable(captions.push(block.samples.to(weight))), end="", flush=True)
     print(_printable(captions.flush()))
 
 

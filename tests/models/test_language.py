@@ -87,3 +87,10 @@ def test_tied_weights_stay_tied_when_saved(tmp_path):
 def test_bad_calls_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         language_model().generate(**{"prompts": [[0]], "max_length": 2} | options)
+
+
+@pytest.mark.parametrize("marks", [{}, {"bos": 0}, {"bos": 0, "eos": 7}])
+def test_a_scorers_marks_must_be_tokens_of_its_model(marks):
+    scorers = [harken.LanguageModelScorer(language_model("lstm", 4), **marks)]
+    with pytest.raises(ValueError, match="bos= and eos="):
+        harken.ctc_search(torch.zeros(1, 3, 5), blank=4, scorers=scorers)

@@ -52,15 +52,31 @@ def test_matches_are_spelled_as_the_user_did():
     words = scorer.respell([Word(text, n, n + 1) for n, text in enumerate(heard)])
     assert (
         harken.Transcript(words, 9).text
-        == '"New York, Yorkshire." Coca-Cola! New York Times C++ newer'
+        == '"New York, Yorkshire." Coca-Cola! New York Times C newer'
     )
     assert (words[3].start, words[3].end) == (3, 5)
 
 
+@pytest.mark.parametrize(
+    ("phrase", "text"),
+    [
+        ("Silly!", "so Silly."),
+        ("C++", "vitamin C and C#."),
+        ("Acme Inc.", "at Acme Inc., we"),
+        ("3.5", "rooms 3, 5"),
+        ("e-mail", "Plan E. Mail it."),
+        ("St. Louis", "in St. Louis."),
+    ],
+)
+def test_spelling_keeps_the_models_punctuation(phrase, text):
+    words = [Word(part, 0, 1) for part in text.split()]
+    assert harken.PhraseScorer(bytewise(), [phrase]).respell(words) == words
+
+
 def test_a_phrase_decides_between_words_that_sound_alike():
-    model, samples = listener(), speak("one two")
-    model.head.weight.data[3] = 0.998 * model.head.weight.data[2]
-    model.head.bias.data[2:4] = torch.tensor([0.0, -0.5])
+    # The second word lasts one frame, which leaves no room for two.
+    model, samples = listener(), torch.cat([speak("one"), speak("two")[3200:3520]])
+    model.head.weight.data[3] = 0.99 * model.head.weight.data[2]
     assert model.transcribe((samples, RATE))[0].text == "one two"
     assert model.transcribe((samples, RATE), phrases=["One Three"])[0].text == "One Three"
     assert model.transcribe((samples, RATE), phrases=["one five"])[0].text == "one two"

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harken.core.checks import check_counts, check_instance, describe
+from harken.core.checks import check_counts, check_instance
 from harken.core.module import SequenceModule
 from harken.core.packed import Packed
 from harken.runtime.decoding import Decoding
 from harken.runtime.modes import eval_view
 from harken.runtime.prefixes import Prefix, Prefixes
-from harken.runtime.scorers import Scorer, Scoring
+from harken.runtime.scorers import Scorer, Scoring, check_weight
 from harken.runtime.search import check_search, log_probabilities
 
 
@@ -43,8 +43,7 @@ class LanguageModelScorer(Scorer):
         check_instance("model", model, SequenceModule, "harken.LanguageModel(...)")
         check_counts(bos=bos or 0, eos=eos or 0, minimum=0)
         check_search(1, 1, (), temperature)
-        if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
-            raise ValueError(f"weight must be a number from 0 on, got {describe(weight)}")
+        check_weight(weight)
         self.model, self.weight, self.bos, self.eos = model, weight, bos, eos
         self.temperature, self.token_bonus = temperature, token_bonus
 
@@ -63,8 +62,9 @@ class _Continuations:
 
     def step(self, tokens: Tensor, candidates: Tensor, grown: Tensor | None = None) -> Tensor:
         scorer = self._scorer
-        if not self._started and scorer.bos is not None:
-            tokens = torch.full_like(tokens, scorer.bos)
+        if not self._started and tokens.numel():
+            tokens = tokens if scorer.bos is None else torch.full_like(tokens, scorer.bos)
+            self._check_marks(int(tokens[0, 0]), int(candidates[0, 0, 0]))
         if grown is None:
             self._decoding = self._decoding or Decoding(self._model, beams=self._beams)
             scores = log_probabilities(self._decoding.step(tokens), scorer.temperature)
@@ -78,6 +78,15 @@ class _Continuations:
         gains = scores.gather(2, candidates * known).masked_fill(~known, -math.inf)
         gains[..., 1:] += scorer.token_bonus / scorer.weight
         return gains
+
+    def _check_marks(self, start: int, end: int) -> None:
+        size = getattr(self._model, "vocab_size", math.inf)
+        end = end if self._scorer.eos is None else self._scorer.eos
+        if max(start, end) >= size:
+            raise ValueError(
+                f"texts begin with token {start} and end with {end}, but the language model has "
+                f"{size} tokens. Pass its own as bos= and eos="
+            )
 
     def _extended(self, tokens: list[int], grown: Tensor) -> Tensor:
         held = self._held

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Protocol
 
 import torch
@@ -48,6 +49,11 @@ class Scorer:
     def start(self, memory: Packed, beams: int) -> Scoring:
         """Begin a search over the encoder's output."""
         raise NotImplementedError(f"{type(self).__name__} must define start(memory, beams)")
+
+
+def check_weight(weight: float) -> None:
+    if not (isinstance(weight, Real) and 0 <= weight < math.inf):
+        raise ValueError(f"weight must be a number from 0 on, got {describe(weight)}")
 
 
 class Fusion:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -152,8 +152,15 @@ def search_beams(
     return [results[item] for item in range(len(lengths))]
 
 
-# The beam that it leaves, its token, its duration, the token's score, its own, and the scorers'.
-_Arc = tuple[int, int, int, float, float, float]
+class _Arc(NamedTuple):
+    """A token or a blank from the beam ``parent``. ``score`` includes that of its duration."""
+
+    parent: int
+    token: int
+    skipped: int
+    token_score: float
+    score: float
+    gain: float
 
 
 def _arcs(
@@ -200,9 +207,7 @@ def _arcs(
     columns = [spread(x.expand(scores.shape), 0).flatten(1).gather(1, best).tolist() for x in parts]
     columns = [(best // scores[0].numel()).tolist(), *columns]
     counts = (ranks > -math.inf).sum(1).tolist()
-    return [
-        list(zip(*rows, strict=True))[:count] for count, *rows in zip(counts, *columns, strict=True)
-    ]
+    return [list(map(_Arc, *rows))[:count] for count, *rows in zip(counts, *columns, strict=True)]
 
 
 def _merged(beams: Beams, old: list[_Path], arcs: list[_Arc], length: int) -> list[_Path]:

@@ -19,7 +19,7 @@ _RATES = range(1000, 768_001)
 _JITTER = 0.1
 # So many packets are more than the damage at a cut, and about half a second.
 _MOST_LOST_PACKETS = 16
-_LIVE = {"probesize": "32", "analyzeduration": "1", "max_probe_packets": "1", "max_size": "2048"}
+_LIVE = {"probesize": "32", "analyzeduration": "1", "max_probe_packets": "1"}
 
 
 class AudioError(ValueError):
@@ -44,8 +44,9 @@ def decoding(audio: Any, track: int | None, live: bool) -> Iterator[Iterator[Any
         try:
             # Opened here, a name is never taken for a URL, and a playlist reaches nothing else.
             file = stack.enter_context(open(audio, "rb")) if is_path else audio
-            file, head = _readable(file, stack)
+            file, head = _readable(file, stack, live)
             options = {"protocol_whitelist": "none"} | (_LIVE if live else {})
+            options |= {"max_size": "2048"} if live and head.startswith(b"RIFF") else {}
             size = 2048 if live else 32_768
             container = stack.enter_context(
                 av.open(file, "r", container_options=options, buffer_size=size)
@@ -67,13 +68,14 @@ def decoding(audio: Any, track: int | None, live: bool) -> Iterator[Iterator[Any
         yield _with_gaps(_frames(container, stream, audio), start)
 
 
-def _readable(file: Any, stack: ExitStack) -> tuple[Any, bytes]:
+def _readable(file: Any, stack: ExitStack, live: bool = False) -> tuple[Any, bytes]:
     """The file and its first bytes. An MP4's index may come last, so from a pipe it is copied."""
     if getattr(file, "seekable", bool)():
         head = file.read(12)
         file.seek(-len(head), os.SEEK_CUR)
         return file, head
-    if hasattr(file, "peek") and (head := file.peek(12))[4:8] != b"ftyp" and len(head) >= 8:
+    head = file.peek(12) if hasattr(file, "peek") else b""
+    if live or (len(head) >= 8 and head[4:8] != b"ftyp"):
         return file, head
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
     shutil.copyfileobj(file, copy)

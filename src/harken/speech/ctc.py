@@ -41,7 +41,7 @@ class CTCRecognizer(CTCModel, FrameRecognizer):
         self.tokenizer, self.sample_rate, self.blank = tokenizer, sample_rate, blank
 
     def _hear(self, frames: Packed, settings: Settings) -> list[Hypothesis]:
-        logits, (beams, scorers, *_) = frames.map(self.head), settings
+        logits, beams, scorers = frames.map(self.head), settings.beams, settings.scorers
         if beams == 1 and not scorers:
             return follow_best_path(logits, self.blank)
         return [found[0] for found in search_prefixes(logits, beams, self.blank, scorers, MARGIN)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from harken.core.checks import describe
 from harken.core.devices import to_device
 from harken.core.packed import Packed
-from harken.runtime.scorers import Scorer, Scoring
+from harken.runtime.scorers import Scorer, Scoring, check_weight
 from harken.speech.transcripts import Word, plain_form, plain_words
 
 MAX_PHRASES, MAX_CHARACTERS = 100_000, 200
@@ -44,6 +44,7 @@ class PhraseScorer(Scorer):
             raise TypeError(f"phrases must be a list of texts, got {describe(phrases)}")
         if len(phrases := list(islice(phrases, MAX_PHRASES + 1))) > MAX_PHRASES:
             raise ValueError(f"phrases may hold at most {MAX_PHRASES:,}. Keep the likeliest")
+        check_weight(weight)
         self.weight, self._tokenizer, self._spellings = weight, tokenizer, dict[str, str]()
         for phrase in phrases:
             if not isinstance(phrase, str):
@@ -56,9 +57,15 @@ class PhraseScorer(Scorer):
                 self._spellings.setdefault(" ".join(words) + " ", " ".join(phrase.split()))
         self._sorted = sorted(self._spellings)
         self._texts: dict[tuple[int, ...], str | None] = {}
-        # A tokenizer drops the space before a text's first token, so each is decoded after this.
-        tokens = range(tokenizer.get_vocab_size())
-        self._anchor = next((t for t in tokens if tokenizer.decode([t]).isalpha()), 0)
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    @functools.cached_property
+    def _anchor(self) -> int:
+        """A tokenizer drops the space before a first token, so each is decoded after this one."""
+        tokens = range(self._tokenizer.get_vocab_size())
+        return next((t for t in tokens if self._tokenizer.decode([t]).isalpha()), 0)
 
     def start(self, memory: Packed, beams: int) -> Scoring:
         return _Matching(self, len(memory), beams)
@@ -80,7 +87,8 @@ class PhraseScorer(Scorer):
             for last in range(first, len(words)):
                 if not (plain[last] and self._begins(text := text + plain[last])):
                     break
-                stop = last + 1 if text in self._spellings else stop
+                if text in self._spellings and _runs_on(words[first:last], self._spellings[text]):
+                    stop = last + 1
             if stop is None:
                 result.append(words[first])
             else:
@@ -122,23 +130,26 @@ def _worth(text: str) -> float:
     return sum(min(_PER_LETTER * len(word), _PER_WORD) for word in text.split())
 
 
+def _runs_on(words: Sequence[Word], phrase: str) -> bool:
+    """Whether no punctuation after these words ends the phrase, other than its own."""
+    marks = (_edges(word.text)[2] for word in words)
+    return all(not mark or f"{mark} " in phrase for mark in marks)
+
+
+def _edges(text: str) -> tuple[str, str, str]:
+    """What comes before the first letter, from there to the last one, and after that."""
+    letters = [n for n, character in enumerate(text) if plain_words(character)]
+    first, stop = (letters[0], letters[-1] + 1) if letters else (0, 0)
+    return text[:first], text[first:stop], text[stop:]
+
+
 def _spelled(words: Sequence[Word], phrase: str) -> list[Word]:
-    """The punctuation around the words stays. If the phrase has other breaks, it is one word."""
-    texts = phrase.split()
-    if len(texts) != len(words):
-        least = min((w.confidence for w in words if w.confidence is not None), default=None)
-        whole = " ".join(word.text for word in words)
-        words, texts = (
-            [replace(words[0], text=whole, end=words[-1].end, confidence=least)],
-            [phrase],
-        )
-    result = []
-    for word, text in zip(words, texts, strict=True):
-        letters = [n for n, character in enumerate(word.text) if plain_words(character)]
-        before, after = word.text[: letters[0]], word.text[letters[-1] + 1 :]
-        text = text if text.startswith(before) else before + text
-        result.append(replace(word, text=text if text.endswith(after) else text + after))
-    return result
+    """The punctuation around it stays the model's. With other breaks, it becomes one word."""
+    texts = (_edges(words[0].text)[0] + _edges(phrase)[1] + _edges(words[-1].text)[2]).split()
+    if len(texts) == len(words):
+        return [replace(word, text=text) for word, text in zip(words, texts, strict=True)]
+    least = min((word.confidence for word in words if word.confidence is not None), default=None)
+    return [replace(words[0], text=" ".join(texts), end=words[-1].end, confidence=least)]
 
 
 class _Matching:

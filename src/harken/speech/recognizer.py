@@ -72,6 +72,7 @@ class Limits(NamedTuple):
         longest, context, step: As for `segments`.
         budget: The samples of one batch.
         least: What even the shortest segment costs of that.
+        joins: Whether to join short stretches of speech into one segment.
     """
 
     longest: int
@@ -79,6 +80,7 @@ class Limits(NamedTuple):
     step: int
     budget: int
     least: int
+    joins: bool = False
 
 
 class Recognizer(nn.Module):
@@ -149,12 +151,12 @@ class Recognizer(nn.Module):
             batch_seconds: The sound in one batch, which bounds the memory.
             progress: Is told the seconds of speech in each batch that is done.
         """
-        if not isinstance(phrases, PhraseScorer) and (isinstance(phrases, str) or phrases):
+        if not isinstance(phrases, PhraseScorer):
             phrases = PhraseScorer(self.tokenizer, phrases, weight=self.phrase_weight)
-        scorer = phrases if isinstance(phrases, PhraseScorer) else None
+        scorer = phrases if len(phrases) else None
         check_counts(beams=1 if beams is None else beams)
         check_choice("task", task, (None, *get_args(Task)))
-        settings = self.settings_for(language, task, beams, [scorer] if scorer else [])
+        settings = self.settings_for(language, task, beams, [scorer] if scorer is not None else [])
         if batch_seconds is not None and not batch_seconds > 0:
             raise ValueError(f"batch_seconds must be positive, got {batch_seconds}")
         rate, limits = self.sample_rate, self.limits(settings.beams)
@@ -250,13 +252,13 @@ def _segments_of(
             job.duration = (block.offset + len(block.samples)) / rate
             yield block
 
-    longest, context, step, _, least = limits
+    longest, context, step = limits.longest, limits.context, limits.step
     heard = speech(blocks(), rate) if vad else blocks()
     parts = segments(heard, sample_rate=rate, longest=longest, context=context, step=step)
     parts = (prepared(part, rate) if vad else part for part in parts)
     parts = (part for part in parts if len(part.samples) >= _SHORTEST_SECONDS * rate)
     try:
-        yield from joined(parts, longest) if least == longest else parts
+        yield from joined(parts, longest) if limits.joins else parts
     except AudioError as error:
         job.error = error
 

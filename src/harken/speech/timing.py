@@ -29,10 +29,8 @@ def fitted(words: Sequence[Word], segment: Segment, sample_rate: int) -> list[Wo
     def time(frame: int) -> float:
         return round((segment.offset + frame * size) / sample_rate, 3)
 
-    # Digital silence says nothing of the noise beside the words.
     sounding = (energies >= energies.max() * 1e-7).nonzero()[:, 0]
-    audible = energies[sounding]
-    noise, levels = float(max(energies.quantile(0.1), audible.quantile(0.03))), energies.tolist()
+    noise, levels = float(energies.quantile(0.1)), energies.tolist()
     frames = sounding.tolist()
     spans = (_on_sound(frames, frame(word.start), frame(word.end)) for word in words)
     cores = [_core(energies, *span, noise) for span in spans]

@@ -27,5 +27,7 @@ class TransducerRecognizer(Transducer, FrameRecognizer):
         self.tokenizer, self.sample_rate = tokenizer, sample_rate
 
     def _hear(self, frames: Packed, settings: Settings) -> list[Hypothesis]:
-        results = self._search(frames.map(self.project), *settings[:2], margin=MARGIN)
+        results = self._search(
+            frames.map(self.project), settings.beams, settings.scorers, margin=MARGIN
+        )
         return [found[0] for found in results]

@@ -40,7 +40,8 @@ def speech(blocks: Iterable[Block], sample_rate: int) -> Iterator[Block]:
             continue
         # The detector misses faint speech, and takes no loud noise for speech.
         levels = _highest(frame_energies(samples, size).sqrt(), _MARGIN).clamp(min=_FAINTEST)
-        raised = samples * _per_sample((_USUAL_LEVEL / levels).clamp(min=1), len(samples))
+        raised = F.pad(piece.samples - piece.samples.mean(), (0, len(samples) - len(piece.samples)))
+        raised *= _per_sample((_USUAL_LEVEL / levels).clamp(min=1), len(samples))
         heard = read_audio((raised, sample_rate), _RATE)
         heard = F.pad(heard, (0, len(samples) // size * _WINDOW - len(heard)))
         speaking = _highest((probabilities(heard) > _THRESHOLD).float(), _HALF_PAUSE)
@@ -74,7 +75,8 @@ def _levelled(samples: Tensor, sample_rate: int) -> Tensor:
     gains = torch.minimum((fainter / 4).square(), fainter / 2).clamp(min=1)
     gains = -_highest(-gains, 2)  # A rise must not catch the end of the louder word.
     overall = 1 if _LEAST_USUAL <= peak <= 1 else _USUAL_LEVEL / max(peak, _FAINTEST)
-    return samples * _per_sample(gains * overall, len(samples))
+    offset = samples.mean() * (overall != 1)
+    return (samples - offset) * _per_sample(gains * overall, len(samples))
 
 
 @torch.no_grad()

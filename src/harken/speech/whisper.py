@@ -93,7 +93,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         keys = self.decoder.dim * (frames + 200 * beams)
         items = min(_BATCH_CACHE // (2 * len(self.decoder.blocks) * keys), _LAYER_CACHE // keys)
         size = 2 * frames * HOP
-        return Limits(size, 0, 2 * HOP, max(items, 1) * size, size)
+        return Limits(size, 0, 2 * HOP, max(items, 1) * size, size, joins=True)
 
     def recognize(
         self, batch: Sequence[tuple[Job, Segment]], settings: Settings
@@ -135,7 +135,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
             for job, _ in batch:
                 job.language = turns[0].language
         else:
-            guesses = self._languages(first), self._languages_at_ends(memory, batch), no_speech
+            guesses: Any = self._languages(first), self._languages_at_ends(memory, batch), no_speech
             turns = [_turn(*entry, *guess) for entry, *guess in zip(batch, *guesses, strict=True)]
         prompts = (self.prompt(turn.language, settings.task) for turn in turns)
         _, *rest, (last, *_) = zip(*prompts, strict=True)
@@ -171,7 +171,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
         self, memory: Packed, batch: Sequence[tuple[Job, Segment]]
     ) -> list[list[_Guess]]:
         """Whisper names one language for two, so ask it about the first and last frames alone."""
-        ends = []
+        ends: list[Tensor] = []
         for frames, (_, segment) in zip(memory.unbind(), batch, strict=True):
             own = frames[: len(segment.samples) // (2 * HOP)]
             ends += own[:_END_FRAMES], own[-_END_FRAMES:]
