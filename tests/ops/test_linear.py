@@ -20,7 +20,7 @@ def onednn_rows(monkeypatch):
     """Take the oneDNN route on any processor, and list the row counts that reach it."""
     if torch_internals.float_product is None:
         pytest.skip("this build of PyTorch has no oneDNN")
-    monkeypatch.setattr(routes, "_is_amd", lambda: True)
+    monkeypatch.setattr(routes, "_FEW_ROWS_ON_AMD", 0)
     monkeypatch.setattr(routes, "_onednn_wins", lambda: True)
     rows, operator = [], torch_internals.float_product
 

@@ -48,13 +48,17 @@ def fitted(words: Sequence[Word], segment: Segment, sample_rate: int) -> list[Wo
 
 
 def _on_sound(sounding: list[int], start: int, stop: int) -> tuple[int, int]:
-    """Move a word that lies in digital silence to the nearest frame with sound."""
+    """Move a word that lies in digital silence to a frame with sound, if one is near."""
     place = bisect_left(sounding, start)
     nearest = min(
         sounding[max(place - 1, 0) : place + 1], key=lambda n: abs(n - (start + stop) / 2)
     )
     silent = place == len(sounding) or sounding[place] >= max(stop, start + 1)
-    return (nearest, nearest + 1) if silent else (start, stop)
+    return (
+        (nearest, nearest + 1)
+        if silent and start - _REACH <= nearest < stop + _REACH
+        else (start, stop)
+    )
 
 
 def _core(energies: Tensor, start: int, stop: int, noise: float) -> tuple[int, int, float]:
