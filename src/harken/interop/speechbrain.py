@@ -9,7 +9,7 @@ from harken.blocks.conformer import ConformerBlock
 from harken.blocks.decoder import DecoderBlock
 from harken.blocks.stack import Stack
 from harken.blocks.transformer import TransformerBlock
-from harken.core.window import CAUSAL
+from harken.core.window import CAUSAL, FULL
 from harken.interop import pytorch
 from harken.interop.conversion import Conversion, converts
 from harken.interop.speechbrain_layers import TRANSFORMER, attention
@@ -151,6 +151,8 @@ def _recognizer(peer: Any, c: Conversion) -> nn.Module:
         # The mask reaches attention alone, so a Branchformer's convolution still sees ahead.
         if peer.causal and isinstance(layer, MultiHeadAttention):
             layer.window = layer.arguments["window"] = CAUSAL
+        elif peer.causal and isinstance(layer, ConvolutionalGating):
+            layer.window = FULL
     table = getattr(peer, "positional_encoding_decoder", table)
     if not hasattr(peer, "decoder"):
         c.part(table)
