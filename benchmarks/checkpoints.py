@@ -113,6 +113,8 @@ def main() -> None:
         makers["harken, frozen"] = partial(ours, name, harken.freeze)
         makers["harken, int8"] = partial(ours, name, harken.quantize)
         contenders = {label: make() for label, make in makers.items() if options.only in label}
+    for transcribe in contenders.values():  # Compiles kernels, and lays weights out.
+        transcribe(files[:8])
     seconds, heard = dict.fromkeys(contenders, 0.0), {label: [] for label in contenders}
     for first in range(0, len(files), GROUP):
         for label, transcribe in contenders.items():
