@@ -53,9 +53,15 @@ def main() -> None:
     options = parser.parse_args()
     files = sorted(options.folder.glob("*.flac"))
     ours = [Path(sys.executable).with_name("harken"), "transcribe", "--model", options.name]
-    commands = [*ours, "--no-int8"], [*ours, "--int8"], [sys.executable, "-c", PIPELINE, options.name]
+    commands = (
+        [*ours, "--no-int8"],
+        [*ours, "--int8"],
+        [sys.executable, "-c", PIPELINE, options.name],
+    )
     print(machine(), end="\n\n")
-    print(f"| {options.name} | `--no-int8` | `--int8` | transformers |\n| --- | ---: | ---: | ---: |")
+    print(
+        f"| {options.name} | `--no-int8` | `--int8` | transformers |\n| --- | ---: | ---: | ---: |"
+    )
     for command in commands:  # Brings the libraries and the weights into the page cache.
         run([*command, files[0]])
     for inputs in (files[:1], files[:20]):
