@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime, which the tests need, has no build for a later Python yet.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-warn-conflicts --constraint constraints.txt
@@ -23,7 +24,7 @@ gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 # The oldest torch and ONNX Runtime that pyproject.toml admits, then the newest that are published.
-# uv, since pip may be held to an older torch. Each CUDA build of torch is a download of 3 GB.
+# Each CUDA build of torch is a download of 3 GB.
 oldest = '$(1)==$(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)'
 test_with = $(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-$(1) \
 	&& $(BIN)/uv pip install --quiet --upgrade --python $(VENV)-$(1) --editable '.[test]' $(2) \
@@ -51,7 +52,6 @@ figures: $(VENV)/.peers
 	$(BIN)/python -m benchmarks --write
 
 $(VENV)/.base: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "harken needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
 	touch $@
@@ -70,10 +70,8 @@ $(VENV)/.triton: $(VENV)/.dev
 	$(INSTALL) --editable '.[gpu]'
 	touch $@
 
-# The peers pin other versions of torch. torchaudio's compiled parts need CUDA to load, and its
-# models do without them.
+# The peers pin other versions of torch.
 $(VENV)/.peers: $(VENV)/.dev
 	$(INSTALL) --editable '.[peers]'
 	$(INSTALL) --no-deps slp speechbrain torchaudio
-	rm -f $(VENV)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@

@@ -12,10 +12,11 @@ It is a CTC model or, with --transducer, a transducer that streams.
 the folder "recordings" of https://github.com/Jakobovski/free-spoken-digit-dataset.
 """
 
+import io
 from pathlib import Path
 
 import jiwer
-import tokenizers
+import sentencepiece
 import torch
 
 import harken
@@ -27,14 +28,21 @@ WINDOW = harken.Window.chunked(16, left_chunks=4)
 
 
 def train_tokenizer(texts):
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    tokenizer.decoder = tokenizers.decoders.Metaspace()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=TOKENS, special_tokens=["<blank>"], show_progress=False
+    """SentencePiece's unknown piece, number 0, serves as the blank."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=model,
+        vocab_size=TOKENS,
+        hard_vocab_limit=False,
+        model_type="bpe",
+        character_coverage=1.0,
+        normalization_rule_name="identity",
+        bos_id=-1,
+        eos_id=-1,
+        minloglevel=2,
     )
-    tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
 def build(tokenizer, sample_rate, transducer=False):
@@ -48,7 +56,7 @@ def build(tokenizer, sample_rate, transducer=False):
             harken.ConvolutionalSubsampling(input_dim=MELS, dim=DIM, channels=32),
         ),
         encoder=harken.ConformerEncoder(**sizes, window=WINDOW if transducer else None),
-        vocab_size=tokenizer.get_vocab_size(),
+        vocab_size=tokenizer.vocab_size(),
         tokenizer=tokenizer,
         sample_rate=sample_rate,
     )

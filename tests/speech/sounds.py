@@ -1,12 +1,12 @@
 """Words that are fading tones, a model that hears them, and files that hold them."""
 
 import av
-import tokenizers
 import torch
 from torch import nn
 
 import harken
 from harken.speech.ctc import CTCRecognizer
+from harken.speech.tokenizer import BYTE_LEVEL, from_parts
 
 RATE, STEP = 16_000, 320
 WORDS = ["one", "two", "three", "four", "five", "<b>R&D</b>"]
@@ -42,10 +42,20 @@ class Pitches(harken.ResizingModule):
         return harken.pack([amplitudes(samples) for samples in x.unbind()])
 
 
+def bytewise():
+    """A token for each byte, in GPT-2's alphabet: printable bytes stand for themselves."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    vocabulary = {chr(code): n for n, code in enumerate([*printable, *range(256, 324)])}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    return from_parts(model=model, pre_tokenizer=BYTE_LEVEL, decoder=BYTE_LEVEL)
+
+
 def listener():
     vocabulary = {"<blank>": 0} | {f"▁{word}": n for n, word in enumerate(WORDS, 1)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<blank>"))
-    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer = from_parts(
+        model={"type": "WordLevel", "vocab": vocabulary, "unk_token": "<blank>"},
+        decoder={"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"},
+    )
     size = len(vocabulary)
     encoder = harken.Stack([nn.Identity()])
     encoder.dim = size

@@ -1,21 +1,10 @@
 import pytest
-import tokenizers
 import torch
 
 import harken
 from harken import Word
 from harken.speech.phrases import MAX_PHRASES
-from tests.speech.sounds import RATE, listener, speak
-
-
-def bytewise():
-    kind = tokenizers.pre_tokenizers.ByteLevel
-    vocabulary = {byte: index for index, byte in enumerate(sorted(kind.alphabet()))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = kind(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    return tokenizer
-
+from tests.speech.sounds import RATE, bytewise, listener, speak
 
 PHRASES = ["New York", "New York Times", "Yorkshire", "Zoë", "O'Neil", "東京", "anon", "up"]
 

@@ -3,11 +3,11 @@ from itertools import pairwise
 
 import pytest
 import srt
-import tokenizers
 import webvtt
 
 from harken import Transcript, Word
 from harken.speech.transcripts import split_words, words_from
+from tests.speech.sounds import bytewise
 
 THAI = "วันนี้อากาศดีมากเราจึงไปเดินเล่นที่สวนสาธารณะใกล้บ้าน"
 
@@ -55,11 +55,7 @@ def test_markup_stays_text(text):
 
 
 def test_characters_of_several_tokens_and_scripts_without_spaces():
-    bytewise = tokenizers.pre_tokenizers.ByteLevel
-    vocabulary = {byte: index for index, byte in enumerate(sorted(bytewise.alphabet()))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = bytewise(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = bytewise()
     tokens = [
         (token, n, n + 1, 1 / (n + 1))
         for n, token in enumerate(tokenizer.encode("où, a你好。").ids)

@@ -84,7 +84,7 @@ def lengths_tensor(name: str, lengths: Lengths, batch_size: int | None) -> Tenso
             lengths = torch.tensor(
                 lengths, device="cpu", dtype=None if len(lengths) else torch.long
             )
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise TypeError(
                 f"{name} must be an integer tensor or a list of integers, got {describe(lengths)}"
             ) from None

@@ -1,9 +1,7 @@
 """What one call tells every layer below it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +16,6 @@ from harken.core.recorder import Recording, active_recordings
 from harken.core.state import State
 from harken.core.torch_internals import is_exporting
 from harken.core.window import FULL, Window
-
-T = TypeVar("T")
 
 # Models hide keys by -10,000, -1e9 or a type's least number as often as by minus infinity.
 _HIDING_BIAS = -9_000.0
@@ -175,7 +171,7 @@ class Context:
         if self.state is not None and self.window.chunk > 1 and not self.state.whole_chunks:
             raise Unsupported(f"under {self.window}, {layer} needs the whole prefix at each step")
 
-    def once(self, owner: nn.Module, build: Callable[[], T]) -> T:
+    def once[T](self, owner: nn.Module, build: Callable[[], T]) -> T:
         """Make something of the memory: in a search at its first step, and else at each call."""
         return build() if self.state is None else self.state.once(owner, build)
 

@@ -34,7 +34,9 @@ def length_groups(
     def split() -> Members | None:
         widths = (1,) * rows.batch_size if columns is None else columns.sizes
         sides = [[max(size, 1) for size in side] for side in (rows.sizes, widths)]
-        excess = len(widths) * max(sides[0]) * max(sides[1]) - slack * sum(map(mul, *sides))
+        excess = len(widths) * max(sides[0]) * max(sides[1]) - slack * sum(
+            map(mul, *sides, strict=True)
+        )
         cuts = [_best_cut(range(len(widths)), sides)] if excess > 0 else []
         while cuts and excess > 0 and len(cuts) < _MAX_GROUPS and max(cuts)[0] > overhead:
             cuts.sort()
@@ -79,7 +81,7 @@ def map_groups(
     """Call a function of batches on each group, and return the rows of each of its results."""
     if members is None:
         return [y.values for y in function(*inputs)]
-    results = map(function, *(take_items(x, members) for x in inputs))
+    results = map(function, *(take_items(x, members) for x in inputs), strict=True)
     order = [place for _, place in sorted((item, n) for n, item in enumerate(chain(*members)))]
     joined = (list(chain(*(y.unbind() for y in ys))) for ys in zip(*results, strict=True))
     return [torch.cat([items[place] for place in order]) for items in joined]

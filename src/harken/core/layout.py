@@ -1,9 +1,7 @@
 """Which row of a packed tensor is which frame of which item."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +16,6 @@ from harken.core.torch_internals import (
     is_exporting,
     is_jit_tracing,
 )
-
-T = TypeVar("T")
 
 
 class Layout:
@@ -173,7 +169,7 @@ class Layout:
         layout._cache = {}
         return layout
 
-    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+    def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
         """Build something that depends on the layout alone, once for all layers."""
         if is_compiling():
             return build()
@@ -185,7 +181,7 @@ class Layout:
             self._cache[key] = build()
         return self._cache[key]
 
-    def paired(self, key: Hashable, other: Layout, build: Callable[[], T]) -> T:
+    def paired[T](self, key: Hashable, other: Layout, build: Callable[[], T]) -> T:
         """As `cached`, for something that depends on another layout's lengths too."""
         return build() if is_compiling() else self.cached((key, other.sizes, other.longest), build)
 

@@ -1,7 +1,5 @@
 """The base classes, which adapt padded input once so that layers see only packed frames."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack, overload
 

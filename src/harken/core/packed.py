@@ -1,7 +1,5 @@
 """A batch of sequences without padding."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -4,14 +4,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Generic, TypeVar
 
 from torch.compiler import is_compiling
 
-T = TypeVar("T")
 
-
-class Choice(Generic[T]):
+class Choice[T]:
     """A thread's own choice, or else the latest of any open block.
 
     Checkpointing repeats the forward pass on autograd's threads, which must choose alike.

@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harken.core.layout import Layout
 from harken.core.packed import Packed
-
-T = TypeVar("T")
 
 # Each sequence's frames: side by side in one tensor, or apart, with None for a new sequence.
 Frames = Packed | Sequence[Tensor | None]
@@ -63,7 +61,7 @@ class State:
         self.entries[key] = _last(both, frames, x.layout)
         return both
 
-    def carry(
+    def carry[T](
         self, owner: nn.Module, first: Tensor, step: Callable[[Tensor], tuple[T, Tensor]]
     ) -> T:
         """Run ``step`` on a value of ``[sequences, ...]``, which starts as ``first``."""
@@ -74,7 +72,7 @@ class State:
         y, self.entries[key] = step(old)
         return y
 
-    def once(self, owner: nn.Module, build: Callable[[], T]) -> T:
+    def once[T](self, owner: nn.Module, build: Callable[[], T]) -> T:
         """What ``build`` makes of a memory. Only a search has the same memory at every step."""
         return build()
 

@@ -9,14 +9,12 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from harken.core.errors import Unsupported
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _find(module: str, name: str) -> Any:
@@ -49,7 +47,8 @@ is_jit_tracing: Callable[[], bool] = _find("torch.jit", "is_tracing") or (lambda
 
 def is_exporting() -> bool:
     """As `torch.compiler.is_exporting`, which in PyTorch 2.11 holds under ``torch.compile`` too."""
-    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+    compiler: Any = torch.compiler
+    return compiler._is_exporting_flag if _HAS_EXPORT_FLAG else compiler.is_exporting()
 
 
 def has_dispatch_mode() -> bool:
@@ -74,7 +73,7 @@ assume_in_graph = _required("torch", "_check")
 pytree = _find("torch.utils", "_pytree")
 
 
-def constant_in_graph(function: F) -> F:
+def constant_in_graph[F: Callable[..., Any]](function: F) -> F:
     """As `torch.compiler.assume_constant_result`, without its slow import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -106,7 +105,7 @@ def _parallel_for() -> Any:
     library = "torch_cpu.dll" if sys.platform == "win32" else _find("torch._C", "__file__")
     try:
         function = ctypes.CDLL(library).torch_parallel_for
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         return None
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
     return function

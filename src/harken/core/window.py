@@ -1,7 +1,5 @@
 """What each frame may see."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TypeVar
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,10 @@ from harken.interop.conversion import full_name
 from harken.interop.speechbrain import DECODER, ENCODERS
 from harken.interop.twin import Twin, twin_of
 
-M = TypeVar("M", bound=nn.Module)
-
 _logger = logging.getLogger("harken")
 
 
-def accelerate(model: M, *, attention_maps: bool = False) -> M:
+def accelerate[M: nn.Module](model: M, *, attention_maps: bool = False) -> M:
     """Make every encoder in ``model`` skip its padding, and return ``model``.
 
     Calls, masks, parameters and checkpoints stay the same. In a padded batch each item now gets

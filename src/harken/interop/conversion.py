@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from inspect import isfunction
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,8 @@ from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.core.torch_internals import buffer_slots, parameter_slots
 
-M = TypeVar("M", bound=nn.Module)
 Fold = Callable[[Tensor], Tensor]
 Converter = Callable[[Any, "Conversion"], nn.Module]
-C = TypeVar("C", bound=Converter)
 
 _CONVERTERS: dict[str, Converter] = {}
 # A subclass may override the methods with these words in their names.
@@ -44,7 +42,7 @@ def convert(module: nn.Module) -> Any:
     return conversion.result
 
 
-def converts(*kinds: str | type) -> Callable[[C], C]:
+def converts[C: Converter](*kinds: str | type) -> Callable[[C], C]:
     """Register the converter of classes, given as they are or by their full names."""
 
     def register(converter: C) -> C:
@@ -127,7 +125,7 @@ class Conversion:
                 self._moded.add(module)
         return self._twins.get(peer)
 
-    def graft(self, ours: M, **parts: nn.Module | None) -> M:
+    def graft[M: nn.Module](self, ours: M, **parts: nn.Module | None) -> M:
         """Replace children of ``ours`` by the twins of a peer's parts."""
         for name, part in parts.items():
             setattr(ours, name, self.part(part))
@@ -141,7 +139,7 @@ class Conversion:
             self.links.append(Link(ours, name, peer, source, fold))
             self.discard(getattr(peer, source))
 
-    def link_all(self, ours: M, peer: nn.Module, weight: Fold | None = None) -> M:
+    def link_all[M: nn.Module](self, ours: M, peer: nn.Module, weight: Fold | None = None) -> M:
         """Link the peer's own tensors under their names, and fold the one called weight."""
         for name in (*parameter_slots(ours), *buffer_slots(ours)):
             self.link(ours, name, peer, name, weight if name == "weight" else None)

@@ -11,7 +11,7 @@ from harken.blocks.transformer import TransformerBlock
 from harken.blocks.two_way import TwoWayAttention
 from harken.core.torch_internals import parameter_slots
 from harken.interop import pytorch
-from harken.interop.conversion import C, Conversion, converts
+from harken.interop.conversion import Conversion, Converter, converts
 from harken.layers.attention import MultiHeadAttention
 from harken.layers.attention_kinds import NystromAttention, SingleHeadAttention
 from harken.layers.basic import Dropout
@@ -24,7 +24,7 @@ from harken.models.classifiers import Classifier, PooledEncoder
 from harken.models.fusion import LateFusion
 
 
-def _in(module: str, *classes: str) -> Callable[[C], C]:
+def _in[C: Converter](module: str, *classes: str) -> Callable[[C], C]:
     return converts(*(f"slp.modules.{module}.{name}" for name in classes))
 
 

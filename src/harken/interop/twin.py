@@ -31,10 +31,10 @@ class _Call(NamedTuple):
 
 
 _call: ContextVar[_Call] = ContextVar("call")
-_twins: WeakKeyDictionary[nn.Module, tuple[list[Any], "Twin"]] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[nn.Module, tuple[list[Any], Twin]] = WeakKeyDictionary()
 
 
-def twin_of(peer: nn.Module) -> "Twin":
+def twin_of(peer: nn.Module) -> Twin:
     """The twin, built again if the peer's parts or settings have changed."""
     parts = list(peer.children())
     state: list[Any] = [_settings(peer)]

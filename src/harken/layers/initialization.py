@@ -1,16 +1,12 @@
 """Another way to start a model's weights."""
 
-from typing import TypeVar
-
 import torch
 from torch import nn
 
 from harken.core.checks import check_instance
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def init_xavier(module: M, *, gain: float = 1.0) -> M:
+def init_xavier[M: nn.Module](module: M, *, gain: float = 1.0) -> M:
     """Draw each trainable weight matrix anew (Glorot and Bengio, 2010), and zero its biases.
 
     Norms and frozen weights stay. Nguyen and Salazar (2019) lower the gain for deep Transformers.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -163,7 +163,7 @@ class RelativePositions(Positions):
             distances = past - torch.arange(past + future + 1, device=q.device)
             distances = distances if self.signed else distances.abs()
             if self.table is None:
-                most = torch.sym_max(past, future)
+                most: Any = torch.sym_max(past, future)
                 return ops.sinusoid_range(0, most + 1, self.dim, 10_000.0, q, q.dtype)[distances]
             rows = self.table(distances)
             if rows.dim() != 2 or rows.shape[1] != self.dim:

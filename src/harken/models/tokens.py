@@ -68,7 +68,7 @@ def _from_lists(items: Sequence[Sequence[int] | Tensor], name: str) -> Packed:
         lists = [item.tolist() if isinstance(item, Tensor) else list(item) for item in items]
         flat = [token for item in lists for token in item]
         values = torch.tensor(flat, dtype=None if flat else torch.long)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise TypeError(
             f"{name} must hold a list of integers for each item, got {describe(items)}"
         ) from None

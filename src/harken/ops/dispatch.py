@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,6 @@ from harken.core.torch_internals import (
     is_jit_tracing,
     is_transformed,
 )
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 PLAIN = (Tensor, nn.Parameter)
 
@@ -89,7 +86,7 @@ def no_autocast(device: torch.device) -> AbstractContextManager[None]:
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
-def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
+def without_autocast[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Run a CPU route in the types that it chooses itself."""
 
     @functools.wraps(function)

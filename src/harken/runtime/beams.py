@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Optional, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from harken.runtime.search import Hypothesis
 class Emission(NamedTuple):
     """A token with its frames and its log-probability, after the tokens before it."""
 
-    before: Optional["Emission"]
+    before: Emission | None
     token: int
     start: int
     stop: int
@@ -59,9 +59,6 @@ class Beam:
     grown: bool
 
 
-B = TypeVar("B", bound=Beam)
-
-
 class Beams:
     """Keeps the scorers in step with lists of beams, one for each item that is being searched."""
 
@@ -84,7 +81,7 @@ class Beams:
     def rank(self, beam: Beam) -> float:
         return self.fusion.model_weight * beam.score + beam.bonus
 
-    def best(self, beams: Iterable[B]) -> list[B]:
+    def best[B: Beam](self, beams: Iterable[B]) -> list[B]:
         """Those that go on, best first: the possible ones within the margin of the best."""
         ranked = sorted(beams, key=self.rank, reverse=True)
         near = [b for b in ranked if self.rank(b) > self.rank(ranked[0]) - self._margin]

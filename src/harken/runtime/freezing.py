@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,6 @@ from harken.layers.gating import ConvolutionalGating
 from harken.layers.norms import BatchNorm
 from harken.ops import frozen
 
-M = TypeVar("M", bound=nn.Module)
-
 _FUSED = {nn.ReLU: "relu", nn.SiLU: "silu", nn.GELU: "gelu"}
 _NORMED: dict[type, dict[str, str]] = {
     BranchformerBlock: {"convolution_norm": "convolution"},
@@ -39,7 +37,7 @@ _NORMED: dict[type, dict[str, str]] = {
 _MIN_WEIGHTS = 1 << 12
 
 
-def freeze(model: M) -> M:
+def freeze[M: nn.Module](model: M) -> M:
     """Return a faster copy for inference, with packed weights and fused activations and norms.
 
     The copy is in eval mode and takes no gradients. ``model`` stays as it is.
@@ -52,13 +50,13 @@ def freeze(model: M) -> M:
     return _frozen_copy(model, int8=False)
 
 
-def quantize(model: M) -> M:
+def quantize[M: nn.Module](model: M) -> M:
     """As `freeze`, with projections in int8. Each frame has its own scale, so items stay apart."""
     return _frozen_copy(model, int8=True)
 
 
 @torch.no_grad()
-def _frozen_copy(model: M, int8: bool) -> M:
+def _frozen_copy[M: nn.Module](model: M, int8: bool) -> M:
     check_instance("model", model, nn.Module, "an encoder, or what harken.load returns")
     # Standing in for the projections during the copy keeps their weights from being held thrice.
     replaced: dict[int, Any] = {}

@@ -3,23 +3,22 @@
 import copy
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from harken.core.recorder import ORIGINAL
 from harken.core.torch_internals import shallow_copy, uncompiled
 
-T = TypeVar("T")
 _FOLLOWED = (nn.Module, dict, list, tuple, partial, MethodType, FunctionType)
 
 
-def eval_view(module: T) -> T:
+def eval_view[T](module: T) -> T:
     """The module if it is in eval mode, or else a copy that is and shares its weights and hooks."""
     return _viewed(module, {})
 
 
-def beside_view(holder: T, model: nn.Module) -> T:
+def beside_view[T](holder: T, model: nn.Module) -> T:
     """A scorer or, if it holds parts of a model in training mode, a copy that holds their views."""
     own = set(model.modules())
     attributes = getattr(holder, "__dict__", {})

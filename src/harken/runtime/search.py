@@ -141,7 +141,7 @@ class Search:
 
     def _advance(
         self,
-        item: "_Item",
+        item: _Item,
         length: int,
         endings: list[float],
         scores: list[float],

@@ -1,7 +1,7 @@
 """The state of a search, which follows its hypotheses as they are reordered."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,6 @@ from harken.core.errors import Unsupported
 from harken.core.layout import Layout
 from harken.core.packed import Packed
 from harken.core.state import State, with_pitch
-
-T = TypeVar("T")
 
 # Steps between two sweeps of the slots that no hypothesis descends from.
 _SWEEP_STEPS = 16

@@ -31,12 +31,12 @@ class StreamState(State):
         self._names, self._successors = names, [_SPARE_FRAMES]
 
     @classmethod
-    def of_items(cls, names: Names, items: Sequence[ItemState], constants: Any) -> "StreamState":
+    def of_items(cls, names: Names, items: Sequence[ItemState], constants: Any) -> StreamState:
         """Streams that have not stepped together. They may not again, so they get no spare rows."""
         keys = {key for item in items for key in item if "#" in key}
         return cls(names, {key: [item.get(key) for item in items] for key in keys}, constants)
 
-    def next(self) -> "StreamState":
+    def next(self) -> StreamState:
         """The following step of the same streams. Only the first may write to the spare rows."""
         try:
             spare = self._successors.pop()

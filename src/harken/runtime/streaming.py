@@ -24,7 +24,7 @@ from harken.runtime.signatures import is_signed, signatures
 from harken.runtime.stream_state import ItemState, StreamState
 
 
-def stream(module: nn.Module, *, window: Window | None = None) -> "Stream":
+def stream(module: nn.Module, *, window: Window | None = None) -> Stream:
     """Stream a module under its own windows, or under ``window``. What cannot stream is refused.
 
     It runs in eval mode, without gradients. After changing the weights, make a new stream. Of a
@@ -269,7 +269,9 @@ def _are_same(states: Any, given: list[ItemState]) -> bool:
     if not isinstance(states, list | tuple) or len(states) != len(given):
         return False
     return all(
-        isinstance(a, dict) and a.keys() == b.keys() and all(map(is_, a.values(), b.values()))
+        isinstance(a, dict)
+        and a.keys() == b.keys()
+        and all(map(is_, a.values(), b.values(), strict=True))
         for a, b in zip(states, given, strict=True)
     )
 

@@ -207,7 +207,10 @@ def _arcs(
     columns = [spread(x.expand(scores.shape), 0).flatten(1).gather(1, best).tolist() for x in parts]
     columns = [(best // scores[0].numel()).tolist(), *columns]
     counts = (ranks > -math.inf).sum(1).tolist()
-    return [list(map(_Arc, *rows))[:count] for count, *rows in zip(counts, *columns, strict=True)]
+    return [
+        list(map(_Arc, *rows, strict=True))[:count]
+        for count, *rows in zip(counts, *columns, strict=True)
+    ]
 
 
 def _merged(beams: Beams, old: list[_Path], arcs: list[_Arc], length: int) -> list[_Path]:

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from harken.core.checks import check_counts, describe
-from harken.core.extras import require
 from harken.core.packed import pack
 from harken.core.window import Window
 from harken.models.transducer import Transducer
 from harken.runtime.modes import eval_view
 from harken.runtime.streaming import stream
 from harken.runtime.transducer_search import GreedySearch
+from harken.speech.tokenizer import incremental_decoder
 
 
 class Captions:
@@ -49,7 +49,7 @@ class Captions:
         if vocabulary is None and self._tokenizer is None:
             raise TypeError("a model without a tokenizer needs vocabulary=, each token's text")
         self._pieces = [piece.replace("▁", " ") for piece in vocabulary or ()]
-        self._decoder: Any = None
+        self._decode: Any = None
         self._blank = self._previous = blank
         self._transducer = eval_view(model) if isinstance(model, Transducer) else None
         self._search: GreedySearch | None = None
@@ -63,7 +63,7 @@ class Captions:
     def flush(self) -> str:
         """Return the last text, and begin another recording."""
         text = "" if self.stream.states is None else self._read(self.stream.flush()[0])
-        self._previous, self._search, self._decoder = self._blank, None, None
+        self._previous, self._search, self._decode = self._blank, None, None
         return text
 
     def _read(self, frames: Tensor) -> str:
@@ -75,9 +75,8 @@ class Captions:
                     f"blank is {self._blank}"
                 )
             return "".join(self._pieces[token] for token in self._tokens(frames))
-        decoders = require("tokenizers.decoders", "speech")
-        self._decoder = self._decoder or decoders.DecodeStream(skip_special_tokens=True)
-        return "".join(self._decoder.step(self._tokenizer, t) or "" for t in self._tokens(frames))
+        self._decode = self._decode or incremental_decoder(self._tokenizer)
+        return "".join(self._decode(token) or "" for token in self._tokens(frames))
 
     def _tokens(self, frames: Tensor) -> list[int]:
         if self._transducer is not None:

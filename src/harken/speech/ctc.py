@@ -11,6 +11,7 @@ from harken.runtime.ctc_search import follow_best_path, search_prefixes
 from harken.runtime.search import Hypothesis
 from harken.speech.framewise import MARGIN, FrameRecognizer
 from harken.speech.recognizer import Settings
+from harken.speech.tokenizer import compiled
 
 
 class CTCRecognizer(CTCModel, FrameRecognizer):
@@ -18,7 +19,7 @@ class CTCRecognizer(CTCModel, FrameRecognizer):
 
     Args:
         frontend, encoder, vocab_size: As for `CTCModel`. The front end takes samples.
-        tokenizer: A ``tokenizers.Tokenizer`` whose indices are the model's.
+        tokenizer: One of ``tokenizers`` or a ``SentencePieceProcessor``, with the model's indices.
         sample_rate: In hertz.
         blank: The blank's index.
     """
@@ -38,7 +39,7 @@ class CTCRecognizer(CTCModel, FrameRecognizer):
         super().__init__(frontend=frontend, encoder=encoder, vocab_size=vocab_size)
         check_counts(sample_rate=sample_rate)
         check_counts(blank=blank, minimum=0)
-        self.tokenizer, self.sample_rate, self.blank = tokenizer, sample_rate, blank
+        self.tokenizer, self.sample_rate, self.blank = compiled(tokenizer), sample_rate, blank
 
     def _hear(self, frames: Packed, settings: Settings) -> list[Hypothesis]:
         logits, beams, scorers = frames.map(self.head), settings.beams, settings.scorers

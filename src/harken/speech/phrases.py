@@ -15,6 +15,7 @@ from harken.core.checks import describe
 from harken.core.devices import to_device
 from harken.core.packed import Packed
 from harken.runtime.scorers import Scorer, Scoring, check_weight
+from harken.speech.tokenizer import compiled
 from harken.speech.transcripts import Word, plain_form, plain_words
 
 MAX_PHRASES, MAX_CHARACTERS = 100_000, 200
@@ -45,7 +46,8 @@ class PhraseScorer(Scorer):
         if len(phrases := list(islice(phrases, MAX_PHRASES + 1))) > MAX_PHRASES:
             raise ValueError(f"phrases may hold at most {MAX_PHRASES:,}. Keep the likeliest")
         check_weight(weight)
-        self.weight, self._tokenizer, self._spellings = weight, tokenizer, dict[str, str]()
+        self.weight, self._tokenizer = weight, compiled(tokenizer)
+        self._spellings: dict[str, str] = {}
         for phrase in phrases:
             if not isinstance(phrase, str):
                 raise TypeError(f"each of phrases must be a text, got {describe(phrase)}")

@@ -87,7 +87,7 @@ class Recognizer(nn.Module):
     """A model with `transcribe`. It is an ordinary module too, on samples at ``sample_rate``.
 
     Attributes:
-        tokenizer: A ``tokenizers.Tokenizer``.
+        tokenizer: One of ``tokenizers``, which encodes and decodes.
         phrase_weight: That of the `PhraseScorer` for a call's ``phrases``.
     """
 

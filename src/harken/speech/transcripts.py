@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from harken.core.checks import check_counts
-from harken.core.extras import require
+from harken.speech.tokenizer import incremental_decoder
 
 _CUE_PAUSE = 0.8
 _SENTENCE_END = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\u061f\u0964]\W*$")
@@ -142,13 +142,13 @@ _SRT_MARKUP, _JOINER = r"(?<=[<{\\])|(?<=--)(?=>)|(?<=&)(?=\S)", "\N{WORD JOINER
 
 def words_from(tokenizer: Any, tokens: Iterable[tuple[int, float, float, float]]) -> list[Word]:
     """Join tokens, each with its times and its probability, to words. Special ones give none."""
-    decoder = require("tokenizers.decoders", "speech").DecodeStream(skip_special_tokens=True)
+    decode = incremental_decoder(tokenizer)
     words: list[Word] = []
     spaced, since, least = False, None, 1.0
     for token, start, end, chance in tokens:
         since, least = start if since is None else since, min(least, round(chance, 3))
         # A character may take several tokens.
-        if (piece := decoder.step(tokenizer, token)) is None:
+        if (piece := decode(token)) is None:
             continue
         for place, character in enumerate(piece):
             if character.isspace() or unicodedata.category(character) == "Cc":

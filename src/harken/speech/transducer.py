@@ -8,13 +8,14 @@ from harken.models.transducer import Transducer
 from harken.runtime.search import Hypothesis
 from harken.speech.framewise import MARGIN, FrameRecognizer
 from harken.speech.recognizer import Settings
+from harken.speech.tokenizer import compiled
 
 
 class TransducerRecognizer(Transducer, FrameRecognizer):
     """A `Transducer` on samples, with its tokenizer and `transcribe`.
 
     Args:
-        tokenizer: A ``tokenizers.Tokenizer`` whose indices are the model's.
+        tokenizer: One of ``tokenizers`` or a ``SentencePieceProcessor``, with the model's indices.
         sample_rate: In hertz.
         options: Those of `Transducer`. The front end takes samples.
     """
@@ -24,7 +25,7 @@ class TransducerRecognizer(Transducer, FrameRecognizer):
     def __init__(self, *, tokenizer: Any, sample_rate: int = 16_000, **options: Any) -> None:
         super().__init__(**options)
         check_counts(sample_rate=sample_rate)
-        self.tokenizer, self.sample_rate = tokenizer, sample_rate
+        self.tokenizer, self.sample_rate = compiled(tokenizer), sample_rate
 
     def _hear(self, frames: Packed, settings: Settings) -> list[Hypothesis]:
         results = self._search(

@@ -20,6 +20,7 @@ from harken.speech.alignment import align
 from harken.speech.recognizer import Job, Limits, Recognizer, Settings, Task
 from harken.speech.segments import Segment, quietest
 from harken.speech.timing import fitted
+from harken.speech.tokenizer import compiled
 from harken.speech.transcripts import Word, words_from
 from harken.speech.whisper_features import HOP, RATE
 
@@ -63,7 +64,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
     ) -> None:
         parts = {"source": source, "encoder": encoder, "target": target, "decoder": decoder}
         super().__init__(**parts, vocab_size=vocab_size, tie_embeddings=True)  # type: ignore[arg-type]
-        self.tokenizer, self.settings = tokenizer, dict(settings)
+        self.tokenizer, self.settings = compiled(tokenizer), dict(settings)
         self.languages = {k.strip("<|>"): v for k, v in (settings.get("lang_to_id") or {}).items()}
         self.eos: int = settings["eos_token_id"]
 
@@ -119,7 +120,7 @@ class WhisperRecognizer(SequenceToSequence, Recognizer):
 
     def _search(
         self, memory: Packed, batch: Sequence[tuple[Job, Segment]], settings: Settings
-    ) -> list[tuple[Hypothesis | None, "_Turn"]]:
+    ) -> list[tuple[Hypothesis | None, _Turn]]:
         """None is a segment without speech."""
         beams, own = settings.beams, self.settings
         decoding, device = _Suppressing(self.decode, memory, beams=beams), memory.values.device

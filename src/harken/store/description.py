@@ -23,6 +23,7 @@ from harken.core.window import Window
 from harken.layers.basic import Dropout, Linear
 from harken.layers.frozen import FrozenLinear
 from harken.layers.norms import BatchNorm, FixedBatchNorm
+from harken.speech.tokenizer import is_tokenizer
 
 Json = dict[str, Any]
 
@@ -81,10 +82,6 @@ def unwrapped(model: Any) -> Any:
         return unwrapped(model.module)
     inner = uncompiled(model) if isinstance(model, nn.Module) else model
     return model if inner is model else unwrapped(inner)
-
-
-def is_tokenizer(value: Any) -> bool:
-    return type(value).__module__ == "tokenizers"
 
 
 def plain_name(name: str) -> str:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.core.files import locked
-from harken.store.description import description_of, is_tokenizer, plain_name, unwrapped
+from harken.speech.tokenizer import is_tokenizer, to_json
+from harken.store.description import description_of, plain_name, unwrapped
 from harken.store.folder import FORMAT, INDEX, STORED, digest
 from harken.store.migration import unshared_windows
 
@@ -51,7 +52,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             tokenizer: Any = getattr(model, "tokenizer", None)
             if is_tokenizer(tokenizer):
                 index["tokenizer"] = _put(
-                    folder, "tokenizer-{}.json", lambda p: tokenizer.save(str(p))
+                    folder, "tokenizer-{}.json", lambda p: p.write_bytes(to_json(tokenizer))
                 )
             _put(folder, INDEX, lambda p: p.write_text(json.dumps(index, indent=1), "utf-8"))
         finally:

@@ -60,7 +60,7 @@ def second_derivatives(subject: Subject) -> None:
 
     try:
         compare()
-    except (AssertionError, Unsupported):  # That step may have crossed a kink, such as a ReLU's.
+    except AssertionError, Unsupported:  # That step may have crossed a kink, such as a ReLU's.
         compare()
 
 

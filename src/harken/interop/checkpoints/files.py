@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from harken.core.errors import Unsupported
-from harken.core.extras import require
+from harken.speech.tokenizer import from_json
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}
 
@@ -58,11 +58,12 @@ def read_weights(path: Path, name: str, *, mapped: bool = False) -> dict[str, Te
 
 
 def parse_tokenizer(text: bytes | None, file: str, name: str) -> Any:
-    kind = require("tokenizers", "speech").Tokenizer
     try:
-        return kind.from_buffer(text)
+        return from_json((text or b"").decode())
     except ValueError as error:
-        raise ValueError(f"{file} of {name} is damaged: {error}") from None
+        raise ValueError(
+            f"{file} of {name} is damaged, or needs a newer release of tokenizers: {error}"
+        ) from None
 
 
 def existing(path: Path, name: str) -> Path:

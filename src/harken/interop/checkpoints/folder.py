@@ -4,12 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from harken.core.errors import Unsupported
-from harken.core.extras import require
 from harken.interop.checkpoints.files import (
     Settings,
     existing,
@@ -17,8 +16,7 @@ from harken.interop.checkpoints.files import (
     read_json,
     read_weights,
 )
-
-M = TypeVar("M", bound=nn.Module)
+from harken.speech.tokenizer import BYTE_LEVEL, from_parts
 
 
 class Checkpoint:
@@ -43,7 +41,6 @@ class Checkpoint:
         return parse_tokenizer(path.read_bytes(), path.name, self.name)
 
     def _byte_level_tokenizer(self) -> Any:
-        tokenizers = require("tokenizers", "speech")
         vocabulary = dict(self.settings("vocab.json"))
         if (self.folder / "added_tokens.json").is_file():
             vocabulary |= self.settings("added_tokens.json")
@@ -51,23 +48,20 @@ class Checkpoint:
             added = self.settings("tokenizer_config.json").get("added_tokens_decoder", {})
             vocabulary |= {entry["content"]: int(token) for token, entry in added.items()}
         lines = (self.folder / "merges.txt").read_text("utf-8").splitlines()
-        merges = [
-            tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
-        ]
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = tokenizers.decoders.ByteLevel()
-        tokenizer.add_special_tokens(
-            [piece for piece in vocabulary if re.fullmatch(r"<\|.*\|>", piece)]
+        merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+        return from_parts(
+            model={"type": "BPE", "vocab": vocabulary, "merges": merges},
+            pre_tokenizer=BYTE_LEVEL,
+            decoder=BYTE_LEVEL,
+            special=[piece for piece in vocabulary if re.fullmatch(r"<\|.*\|>", piece)],
         )
-        return tokenizer
 
     def weight(self, name: str) -> Tensor:
         if name not in self._weights:
             raise ValueError(f"{self.name} lacks the weight {name}")
         return self._weights[name]
 
-    def fill(
+    def fill[M: nn.Module](
         self,
         model: M,
         names: Mapping[str, str],

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from harken.core.extras import require
 from harken.interop.checkpoints.conformer import conformer
 from harken.interop.checkpoints.folder import Checkpoint
 from harken.layers.activations import make_activation
@@ -14,6 +13,7 @@ from harken.layers.norms import UtteranceNorm
 from harken.layers.subsampling import StridedConvolution
 from harken.speech.ctc import CTCRecognizer
 from harken.speech.positions import StoredRotaryPositions
+from harken.speech.tokenizer import from_parts
 
 _NAMES = {
     r"^frontend\.1\.(\d+)\.0": r"feature_extractor.conv_layers.\1.conv",
@@ -70,7 +70,14 @@ def load(checkpoint: Checkpoint) -> nn.Module:
             frontend=nn.Sequential(
                 UtteranceNorm(eps=1e-7) if features["do_normalize"] else nn.Identity(),
                 nn.Sequential(
-                    *map(stage, [1, *widths], widths, config["conv_kernel"], config["conv_stride"])
+                    *map(
+                        stage,
+                        [1, *widths],
+                        widths,
+                        config["conv_kernel"],
+                        config["conv_stride"],
+                        strict=False,
+                    )
                 ),
                 nn.LayerNorm(widths[-1], eps),
                 Linear(widths[-1], dim),
@@ -95,16 +102,19 @@ def load(checkpoint: Checkpoint) -> nn.Module:
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:
     """Characters, among which a bar stands for the space."""
-    tokenizers, stored = require("tokenizers", "speech"), checkpoint.settings("vocab.json")
+    stored = checkpoint.settings("vocab.json")
     vocabulary = {" " if token == "|" else token: index for token, index in stored.items()}
     special = [token for token in vocabulary if token[0] + token[-1] in ("<>", "[]")]
     unknown = next((token for token in special if "unk" in token.lower()), None)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token=unknown))
-    tokenizer.add_special_tokens(special)
-    tokenizer.decoder = tokenizers.decoders.Fuse()
     letters = "".join(token for token in vocabulary if len(token) == 1)
-    if letters.isupper():
-        replace = tokenizers.normalizers.Replace
-        capitals = [replace(c.lower(), c) for c in letters if c.isupper()]
-        tokenizer.normalizer = tokenizers.normalizers.Sequence(capitals)
-    return tokenizer
+    capitals = [
+        {"type": "Replace", "pattern": {"String": letter.lower()}, "content": letter}
+        for letter in letters
+        if letter.isupper()
+    ]
+    return from_parts(
+        model={"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": unknown},
+        normalizer={"type": "Sequence", "normalizers": capitals} if letters.isupper() else None,
+        decoder={"type": "Fuse"},
+        special=special,
+    )

@@ -59,7 +59,9 @@ def run(queries: Packed, keys: Packed, values: Packed, task: Task) -> Tensor:
     else:
         sides = (side.pad(t) for side, t in zip((*grids, *grids[::-1]), x, strict=False))
         heads = ([grid.transpose(1, 2) for grid in side] for side in sides)
-        groups = list(map(_Group, grids[0].layouts, grids[1].layouts, grids[0].items, *heads))
+        groups = list(
+            map(_Group, grids[0].layouts, grids[1].layouts, grids[0].items, *heads, strict=False)
+        )
     if task.observe is None:
         outputs = [_attend(group, task) for group in groups]
     else:

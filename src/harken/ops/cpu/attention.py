@@ -430,7 +430,7 @@ def _arguments(x: Operands, problem: Problem, shapes: list[tuple[int, int]]) -> 
     return threads, work, *x[:5], *seeds, parts, *sizes, *numbers, *memory
 
 
-def _parts(problem: Problem) -> "array[int]":
+def _parts(problem: Problem) -> array[int]:
     """Seven numbers for each part, the largest items first.
 
     They are its item, its place in that, its first row, its queries, the time of the first, and the

@@ -236,7 +236,7 @@ def _operands(
 ) -> tuple[object, ...]:
     """The jobs, their work, and the arguments that both kernels begin with."""
 
-    def ranked() -> "array[int]":
+    def ranked() -> array[int]:
         items = zip(range(batch), accumulate(layout.sizes, initial=0), layout.sizes, strict=False)
         return array("q", chain(*sorted(items, key=lambda item: -item[2])))
 

@@ -85,7 +85,7 @@ class Rows:
         return self.b.gep(first, [self.b.add(self.b.mul(row, self.stride), column)])
 
     @property
-    def padded(self) -> "Rows":
+    def padded(self) -> Rows:
         return Rows(self.b, Matrix("padded"), self.value)
 
     def prefetch(self, row: Value, column: Value) -> None:
