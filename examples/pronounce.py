@@ -9,6 +9,7 @@ https://github.com/microsoft/CNTK.
 """
 
 import json
+import re
 
 import torch
 import torch.nn.functional as F
@@ -23,10 +24,13 @@ def read(path):
     """Return each word's pronunciations."""
     words = {}
     for number, line in enumerate(recipe.read_text(path).split("\n"), 1):
-        if len(fields := line.split()) == 1:
+        # CMUdict has comments of two kinds, and numbers a word's variants as in READ(1).
+        if len(fields := re.sub(r"^;;;.*|\s#.*", "", line).split()) == 1:
             raise SystemExit(f"{path}, line {number}: expected a word and phonemes, got {line!r}")
         if fields:
-            words.setdefault(fields[0].upper(), []).append(fields[1:])
+            words.setdefault(re.sub(r"(?<=.)\(\d+\)$", "", fields[0]).upper(), []).append(
+                fields[1:]
+            )
     if not words:
         raise SystemExit(f"{path} holds no words")
     return words

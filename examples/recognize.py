@@ -84,7 +84,8 @@ def loss(model, samples, tokens):
 
 def report(model, rows):
     if rows:
-        heard = [transcript.text for transcript in model.transcribe([row.audio for row in rows])]
+        sounds = ((row.samples(model.sample_rate), model.sample_rate) for row in rows)
+        heard = [transcript.text for transcript in model.transcribe_each(sounds)]
         error = jiwer.wer([row.text for row in rows], heard)
         print(f"Word error on {len(rows)} test recordings: {error:.1%}")
 

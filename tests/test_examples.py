@@ -173,3 +173,34 @@ def test_a_bad_row_is_refused_by_its_line(recordings, line, cause):
     (recordings / "table").write_bytes(b"0_ann_4.wav,zero\n\n" + line + b"\n0_ann_5.wav,zero")
     with pytest.raises(SystemExit, match=f"line 3: .*{cause}"):
         [row.samples(8000) for row in tables.read(recordings / "table")]
+
+
+def test_tab_separated_cells_keep_their_quotes(recordings):
+    (recordings / "clips").mkdir()
+    (recordings / "0_ann_4.wav").rename(recordings / "clips" / "a.wav")
+    text = 'client_id\tpath\tsentence_id\tsentence\nx\ta.wav\t1\t"Come in," she said.\n'
+    (recordings / "train.tsv").write_text(text)
+    assert [row.text for row in tables.read(recordings / "train.tsv")] == ['"Come in," she said.']
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "ID,duration,wav,start,stop,wrd\nu1,0.125,$data_root/0_ann_4.wav,400,1400,zero"),
+        ("a.csv", "path,text,start,end\n0_ann_4.wav,zero,0.05,0.175"),
+        ("a.json", '{"audio_filepath":"0_ann_4.wav","offset":0.05,"duration":0.125,"text":"zero"}'),
+    ],
+)
+def test_a_row_with_times_gives_its_segment(recordings, name, text):
+    (recordings / name).write_text(text)
+    (row,) = tables.read(recordings / name)
+    assert torch.equal(row.samples(16_000), harken.read_audio(row.audio, 16_000)[800:2800])
+    with pytest.raises(SystemExit, match="does not lie within"):
+        row._replace(stop=99).samples(16_000)
+
+
+def test_cmudict_is_read_as_published(tmp_path):
+    text = ";;; # CMUdict\n;;;\nREAD  R EH D\nREAD(1)  R IY D # verb\n#SIGN  S AY N\n"
+    (tmp_path / "words").write_text(text)
+    expected = {"READ": [["R", "EH", "D"], ["R", "IY", "D"]], "#SIGN": [["S", "AY", "N"]]}
+    assert pronounce.read(tmp_path / "words") == expected

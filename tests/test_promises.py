@@ -115,7 +115,7 @@ CASES = [
     Case(h.TwoLayer(dim=8, residual=True)),
     *(Case(recurrent(cell=cell, num_layers=2)) for cell in ("lstm", "gru")),
     *(Case(recurrent(cell=cell, bidirectional=True), skipped=WHOLE) for cell in ("lstm", "gru")),
-    *(Case(h.Pooling(mode=mode), skipped=WHOLE) for mode in ("max", "sum", "ends")),
+    *(Case(h.Pooling(mode=mode), skipped=WHOLE) for mode in ("max", "sum", "ends", "statistics")),
     Case(
         h.PooledEncoder(
             encoder=h.Stack([feed_forward()]), pooling=h.Pooling(attention=attention())
@@ -131,7 +131,23 @@ CASES = [
     ),
     Case(h.LogMel(sample_rate=400, num_mels=4, floor=0.01, preemphasis=0.9), torch.randn),
     Case(h.UtteranceNorm(unbiased=True), skipped=WHOLE),
-    Case(h.StridedConvolution(dim=8, output_dim=4, kernel_size=3, stride=2), skipped=WHOLE),
+    Case(h.StridedConvolution(dim=8, output_dim=4, kernel_size=5, stride=2), skipped=WHOLE),
+    Case(h.StridedConvolution(dim=8, output_dim=4, kernel_size=3, stride=2, reflect=True)),
+    Case(h.StridedConvolution(dim=8, output_dim=4, kernel_size=7, stride=3, causal=True)),
+    Case(h.Convolution(dim=8, kernel_size=3, dilation=2)),
+    Case(h.DepthwiseConvolution(dim=8, kernel_size=5, dilation=3, padding="reflect")),
+    Case(attention(num_heads=4, num_kv_heads=2, positions="alibi")),
+    Case(attention(num_kv_heads=1, positions="relative", learned_key=True, value_kernel_size=3)),
+    Case(h.GatedFeedForward(dim=8)),
+    Case(h.LightGRU(input_dim=8, hidden_dim=4, stabilised=True, dropout=0.1)),
+    Case(
+        h.LightGRU(input_dim=8, hidden_dim=4, bidirectional=True, activation="tanh"), skipped=WHOLE
+    ),
+    Case(recurrent(cell="rnn_tanh", hidden_dim=3, input_dim=8, bias=False)),
+    Case(h.ResizingStack([h.ConvolutionalSubsampling(input_dim=8, dim=4), feed_forward(dim=4)])),
+    Case(h.BranchformerEncoder(**SIZES, norm=nn.RMSNorm, feed_forward=h.GatedFeedForward)),
+    Case(h.Downsampled(h.ConformerEncoder(**SIZES), factor=2)),
+    Case(h.Downsampled(attention(window=h.Window.chunked(2, 1)), factor=3)),
     Case(
         h.StridedConvolution(dim=8, output_dim=4, kernel_size=4, stride=2, padded=False),
         skipped=WHOLE,
@@ -139,7 +155,7 @@ CASES = [
     Case(attention(positions=StoredRotaryPositions(frequencies=[1.0, 0.1]))),
     Case(
         h.CTCRecognizer(
-            frontend=h.LogMel(sample_rate=400, num_mels=8, floor=0.01),
+            frontend=h.LogMel(sample_rate=400, num_mels=8, floor=1.0),
             encoder=h.ConformerEncoder(**SIZES),
             vocab_size=5,
             tokenizer=None,
@@ -147,7 +163,7 @@ CASES = [
         ),
         torch.randn,
     ),
-    Case(h.SpecAugment(band_width=2)),
+    Case(h.SpecAugment(band_width=2, warp=2)),
     Case(
         h.LogMel(sample_rate=400, num_mels=4, floor=0.01, preemphasis=0.9, center=True, delay=True),
         torch.randn,
@@ -196,4 +212,6 @@ def test_every_public_module_has_a_case():
     # They give lattices, and tests/models/test_transducer.py holds those to the promises.
     transducers = {h.Transducer, h.TransducerRecognizer}
     assert takes_batches <= {type(case.module) for case in CASES}
-    assert classes <= {type(part) for case in CASES for part in case.module.modules()} | transducers
+    # tests/parity/test_recipes.py holds these to SpeechBrain's results on each item alone.
+    others = transducers | {h.AttentionRecognizer, h.FeatureNorm}
+    assert classes <= {type(part) for case in CASES for part in case.module.modules()} | others

@@ -4,8 +4,9 @@ from harken import functional, ops, plot, testing
 from harken.blocks.branchformer import BranchformerBlock, BranchformerEncoder
 from harken.blocks.conformer import ConformerBlock, ConformerEncoder
 from harken.blocks.decoder import DecoderBlock, TransformerDecoder
+from harken.blocks.downsampled import Downsampled
 from harken.blocks.recurrent_decoder import RecurrentDecoder
-from harken.blocks.stack import CrossStack, Stack
+from harken.blocks.stack import CrossStack, ResizingStack, Stack
 from harken.blocks.transformer import TransformerBlock, TransformerEncoder
 from harken.blocks.two_way import TwoWayAttention
 from harken.core import masks
@@ -13,7 +14,7 @@ from harken.core.context import Context
 from harken.core.cross import CrossModule
 from harken.core.errors import Unsupported
 from harken.core.module import ItemModule, ResizingModule, SequenceModule
-from harken.core.packed import Packed, pack
+from harken.core.packed import Packed, cat, pack
 from harken.core.recorder import Recording, record
 from harken.core.window import Window
 from harken.data.collation import collate
@@ -26,14 +27,21 @@ from harken.layers.attention_kinds import NystromAttention, SingleHeadAttention
 from harken.layers.basic import Dropout, Linear
 from harken.layers.convolution import ConformerConvolution, Convolution, DepthwiseConvolution
 from harken.layers.embedding import Embedding
-from harken.layers.feed_forward import ConvolutionalFeedForward, FeedForward, TwoLayer
+from harken.layers.feed_forward import (
+    ConvolutionalFeedForward,
+    FeedForward,
+    GatedFeedForward,
+    TwoLayer,
+)
 from harken.layers.gating import ConvolutionalGating
 from harken.layers.hypermixing import HyperMixing
 from harken.layers.initialization import init_xavier
+from harken.layers.light_gru import LightGRU
 from harken.layers.noise import GaussianNoise, ModalityDropout
-from harken.layers.norms import BatchNorm, ItemNorm, ScaleNorm, UtteranceNorm
+from harken.layers.norms import BatchNorm, FeatureNorm, ItemNorm, ScaleNorm, UtteranceNorm
 from harken.layers.pooling import Pooling
 from harken.layers.positions import (
+    AlibiPositions,
     LearnedPositions,
     Positions,
     RelativePositions,
@@ -41,7 +49,8 @@ from harken.layers.positions import (
     SinusoidalPositions,
 )
 from harken.layers.recurrent import RecurrentEncoder
-from harken.layers.subsampling import ConvolutionalSubsampling, StridedConvolution
+from harken.layers.strided import StridedConvolution
+from harken.layers.subsampling import ConvolutionalSubsampling
 from harken.models.classifiers import Classifier, FrameClassifier, PooledEncoder
 from harken.models.ctc import CTCModel, ctc_greedy, ctc_loss, ctc_search
 from harken.models.fusion import LateFusion
@@ -58,16 +67,20 @@ from harken.runtime.scorers import CTCPrefixScorer, Scorer
 from harken.runtime.search import Hypothesis
 from harken.runtime.streaming import Stream, stream
 from harken.speech.audio import read_audio
+from harken.speech.augmentation import SpecAugment
 from harken.speech.captions import Captions
 from harken.speech.containers import AudioError
 from harken.speech.ctc import CTCRecognizer
-from harken.speech.features import LogMel, SpecAugment
+from harken.speech.features import LogMel
 from harken.speech.phrases import PhraseScorer
+from harken.speech.seq2seq import AttentionRecognizer
 from harken.speech.transcripts import Transcript, Word
 from harken.speech.transducer import TransducerRecognizer
 from harken.store import load, save
 
 __all__ = [
+    "AlibiPositions",
+    "AttentionRecognizer",
     "AudioError",
     "BatchNorm",
     "BranchformerBlock",
@@ -91,11 +104,14 @@ __all__ = [
     "DecoderBlock",
     "Decoding",
     "DepthwiseConvolution",
+    "Downsampled",
     "Dropout",
     "Embedding",
+    "FeatureNorm",
     "FeedForward",
     "FrameBudgetSampler",
     "FrameClassifier",
+    "GatedFeedForward",
     "GaussianNoise",
     "HyperMixing",
     "Hypothesis",
@@ -107,6 +123,7 @@ __all__ = [
     "LateFusion",
     "Lattice",
     "LearnedPositions",
+    "LightGRU",
     "Linear",
     "LocationAwareAttention",
     "LogMel",
@@ -124,6 +141,7 @@ __all__ = [
     "RecurrentEncoder",
     "RelativePositions",
     "ResizingModule",
+    "ResizingStack",
     "RotaryPositions",
     "ScaleNorm",
     "Scorer",
@@ -150,6 +168,7 @@ __all__ = [
     "Word",
     "accelerate",
     "attention_route",
+    "cat",
     "collate",
     "convert",
     "ctc_greedy",

@@ -107,7 +107,7 @@ def command() -> Any:
         language: Annotated[str | None, spoken] = None,
         translate: Annotated[bool, option("Whisper writes English.", "--translate")] = False,
         beams: Annotated[int | None, option("Hypotheses in the search.", min=1)] = None,
-        vad: Annotated[bool, detector] = True,
+        vad: Annotated[bool | None, detector] = None,
         track: Annotated[int | None, sound] = None,
         channel: Annotated[int | None, side] = None,
         live: Annotated[bool, option("Print text as the sound arrives.", "--live")] = False,
@@ -145,7 +145,7 @@ def command() -> Any:
         format: Annotated[Format, form] = Format.srt,
         max_characters: Annotated[int, length] = 42,
         language: Annotated[str | None, spoken] = None,
-        vad: Annotated[bool, detector] = True,
+        vad: Annotated[bool | None, detector] = None,
         track: Annotated[int | None, sound] = None,
         channel: Annotated[int | None, side] = None,
     ) -> None:

@@ -186,3 +186,28 @@ def test_a_float32_bias_keeps_its_precision_in_a_bfloat16_model():
     x, bias = torch.randn(1, 600, 8), torch.arange(600.0)[None]
     expected = encoder(x, bias=bias)
     assert_close(encoder.bfloat16()(x.bfloat16(), bias=bias).float(), expected, atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("eps", [None, 0.1])
+@pytest.mark.parametrize(
+    "kind", [harken.TransformerEncoder, harken.ConformerEncoder, harken.BranchformerEncoder]
+)
+def test_rms_norms_take_the_kernel_and_give_pytorchs_numbers(kind, eps, monkeypatch):
+    parts = {
+        "norm": lambda dim: torch.nn.RMSNorm(dim, eps),
+        "feed_forward": harken.GatedFeedForward,
+    }
+    encoder = randomized(kind(dim=20, num_layers=1, num_heads=2, **parts))
+    x = torch.randn(2, 9, 20) + 1
+
+    def results():
+        y = encoder(x, [9, 4])
+        return y, torch.autograd.grad(y.sin().mean(), list(encoder.parameters()))
+
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.nn.functional, "rms_norm")
+        fused = results()
+    for part in encoder.modules():
+        part.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(fused, results(), atol=1e-4, rtol=1e-4)
+    assert any(isinstance(part, harken.GatedFeedForward) for part in encoder.modules())

@@ -91,3 +91,48 @@ def test_moves_with_its_layout():
     p = pack([torch.ones(2, 3), torch.ones(1, 3)]).to("meta", torch.float16)
     assert (p.values.dtype, p.lengths.device.type) == (torch.float16, "meta")
     assert p.padded().shape == (2, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("index", "items"),
+    [
+        ([2, 0, 2], [2, 0, 2]),
+        (slice(1, None), [1, 2]),
+        ([], []),
+        (torch.tensor([-1]), [2]),
+        (torch.tensor([True, False, True]), [0, 2]),
+    ],
+    ids=str,
+)
+def test_indexing_chooses_items(index, items):
+    parts = [torch.randn(n, 2) for n in (3, 0, 5)]
+    batch = harken.pack(parts)
+    torch.testing.assert_close(list(batch[index]), [parts[item] for item in items])
+    assert torch.equal(batch[-1], parts[2])
+    with pytest.raises(IndexError):
+        batch[3]
+    with pytest.raises(TypeError, match="by items only"):
+        batch[:, 0]
+
+
+def test_concatenation_follows_the_axes_of_the_padded_form():
+    a, b = ([torch.randn(n, 2) for n in sizes] for sizes in ((3, 0, 5), (1, 2, 0)))
+    x, y = harken.pack(a), harken.pack(b)
+    torch.testing.assert_close(list(harken.cat([x, y])), a + b)
+    torch.testing.assert_close(
+        list(harken.cat([x, y], 1)), list(map(torch.cat, zip(a, b, strict=True)))
+    )
+    torch.testing.assert_close(list(harken.cat([x, x], -1)), [item.repeat(1, 2) for item in a])
+    with pytest.raises(ValueError, match="lengths must agree"):
+        harken.cat([x, y], 2)
+    with pytest.raises(ValueError, match="batches of one size"):
+        harken.cat([x, y[:2]], 1)
+
+
+def test_a_module_that_concatenates_in_time_keeps_the_promises():
+    class Twice(harken.ResizingModule):
+        def compute(self, x, context):
+            context.require_whole_items("Twice")
+            return harken.cat([x, x * 2], dim=1)
+
+    assert "export" in harken.testing.check(Twice(), dim=3).passed

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -122,3 +123,11 @@ def test_no_weight_is_silently_dropped():
 def test_refusals_name_the_cause(peer, message):
     with pytest.raises((ValueError, TypeError), match=message):
         harken.convert(peer)
+
+
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "bias": False}])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, nonlinearity="relu")])
+def test_recurrent_layers(kind, options, tmp_path):
+    peer = kind(16, 5, num_layers=2, batch_first=True, **options)
+    harken.save(harken.convert(peer), tmp_path)
+    assert_matches(harken.load(tmp_path), lambda x: peer(x)[0], x=frames(9, 1, 4))

@@ -47,3 +47,10 @@ def test_mistakes_are_named():
         harken.Pooling(mode="ends")(torch.zeros(1, 2, 3))
     with pytest.raises(ValueError, match="embed tokens first"):
         harken.Pooling()(torch.zeros(1, 2, dtype=torch.long))
+
+
+def test_statistics_are_the_mean_and_the_deviation():
+    items = [100 + torch.randn(n, 3) for n in (7, 1)]
+    expected = [torch.cat([x.mean(0), x.std(0, correction=0)]) for x in items]
+    y = harken.Pooling(mode="statistics")(harken.pack(items))
+    torch.testing.assert_close(y, torch.stack(expected), atol=1e-4, rtol=0)

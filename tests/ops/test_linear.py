@@ -63,7 +63,7 @@ def test_onednn_leaves_alone_what_it_cannot_do(onednn_rows, monkeypatch):
     assert onednn_rows == []
 
 
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 13])
 @pytest.mark.parametrize("bias", [None, torch.arange(2048.0)[::2]])
 def test_few_rows_take_the_kernel(monkeypatch, rows, bias):
     x, weight = torch.randn(rows, 256), torch.randn(1024, 256)

@@ -159,7 +159,8 @@ def test_smoothing_saves_quiet_channels_from_a_loud_one():
         block.feed_forward_norm.weight[0] = 300
         block.feed_forward.expand.weight[:, 0] /= 300
     x = torch.randn(1, 40, 64)
-    assert (harken.quantize(block)(x) - block(x)).norm() < 0.015 * block(x).norm()
+    # Without VNNI the inputs have seven bits, and twice the error.
+    assert (harken.quantize(block)(x) - block(x)).norm() < 0.025 * block(x).norm()
 
 
 def test_int8_is_close_when_onednn_is_kept_from_vnni():

@@ -61,11 +61,24 @@ def test_captions_merge_repeats_across_pushes_but_not_across_recordings():
     assert captions.flush() + captions.push(frames[-1:]) == "b"
 
 
+def test_time_warping_keeps_the_order_and_the_ends_of_each_item():
+    layer, lengths = harken.SpecAugment(bands=0, spans=0, warp=5), [0, 1, 2, 9, *[80] * 50]
+    times = [torch.arange(float(n))[:, None] for n in lengths]
+    moves = [y - x for x, y in zip(times, layer(harken.pack(times)), strict=True)]
+    assert all((move.diff(dim=0) > -1).all() for move in moves)
+    assert all(move[[0, -1]].abs().max() < 1e-4 for move in moves[1:])
+    assert 4 < torch.cat(moves).abs().max() <= 5.001
+
+
 def test_specaugment_stays_within_each_item_and_its_limits():
     layer = harken.SpecAugment(bands=1, band_width=5, spans=1, span_width=30, span_share=0.2)
-    items = layer(harken.pack([torch.ones(n, 16) for n in [10, 500] * 200])).unbind()
-    spans = [{int((x == 0).all(1).sum()) for x in items[first::2]} for first in (0, 1)]
+    ramps = [torch.arange(n * 16.0).view(n, 16) for n in [10, 500] * 200]
+    # No cell equals its item's mean before.
+    filled = [
+        (y - x.mean()).abs() < 0.1 for x, y in zip(ramps, layer(harken.pack(ramps)), strict=True)
+    ]
+    spans = [{int(x.all(1).sum()) for x in filled[first::2]} for first in (0, 1)]
     assert spans[0] == {0, 1, 2}
     assert max(spans[1]) == 30
-    assert {int((x == 0).all(0).sum()) for x in items} == set(range(6))
+    assert {int(x.all(0).sum()) for x in filled} == set(range(6))
     assert layer.eval()(torch.ones(1, 50, 16)).all()

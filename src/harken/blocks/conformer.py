@@ -94,16 +94,18 @@ class ConformerEncoder(Stack):
         ffn_dim: The width inside the feed-forward layers; by default ``4 * dim``.
         kernel_size: The taps of the depthwise convolutions.
         dropout: Applied to attention weights, inside feed-forward layers and before each sum.
-        positions: ``"relative"`` or ``"rotary"``, in each attention; ``"sinusoidal"`` or
-            ``"learned"``, added to the input; or None.
+        positions: ``"relative"``, ``"rotary"`` or ``"alibi"``, in each attention;
+            ``"sinusoidal"`` or ``"learned"``, added to the input; or None.
         max_length: The limit of learned positions; by default 2,048.
         window: What each frame sees, unless a call says otherwise; by default everything.
         activation: ``"silu"``, ``"relu"``, ``"gelu"`` or a module's class.
+        norm: Builds each block's norms from ``dim``. The convolution has its own.
         layer_drop: The probability of skipping each block in training.
         attention: Builds each block's attention. It is given those of ``dim``, ``num_heads``,
             ``dropout`` and ``positions`` that it takes.
         convolution: Likewise, with ``dim``, ``dropout``, ``kernel_size`` and ``activation``. For
             BatchNorm pass ``functools.partial(harken.ConformerConvolution, norm="batch")``.
+        feed_forward: Likewise, with ``dim``, ``ffn_dim``, ``activation`` and ``dropout``.
 
     >>> encoder = ConformerEncoder(dim=8, num_layers=2, num_heads=2)
     >>> encoder(torch.randn(2, 5, 8), [5, 3], window=harken.Window.causal()).shape
@@ -123,9 +125,11 @@ class ConformerEncoder(Stack):
         max_length: int | None = None,
         window: Window | None = None,
         activation: Activation = "silu",
+        norm: Norm = nn.LayerNorm,
         layer_drop: float = 0.0,
         attention: Factory = MultiHeadAttention,
         convolution: Factory = ConformerConvolution,
+        feed_forward: Factory = FeedForward,
     ) -> None:
         absolute, inner = split_positions(
             positions, dim=dim, num_layers=num_layers, num_heads=num_heads, max_length=max_length
@@ -135,10 +139,7 @@ class ConformerEncoder(Stack):
         convolution = bind(
             "convolution", convolution, kernel_size=kernel_size, activation=activation
         )
-
-        def feed_forward() -> FeedForward:
-            return FeedForward(dim=dim, ffn_dim=ffn_dim, activation=activation, dropout=dropout)
-
+        feed_forward = bind("feed_forward", feed_forward, ffn_dim=ffn_dim, activation=activation)
         blocks = (
             ConformerBlock(
                 dim=dim,
@@ -147,6 +148,7 @@ class ConformerEncoder(Stack):
                 convolution=convolution(),
                 last_feed_forward=feed_forward(),
                 dropout=dropout,
+                norm=norm,
             )
             for _ in range(num_layers)
         )

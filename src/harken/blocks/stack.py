@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from harken.core.checks import check_instance, check_probabilities
 from harken.core.context import Context, check_window
 from harken.core.cross import CrossModule
 from harken.core.module import Module, ResizingModule, SequenceModule
 from harken.core.packed import Packed
-from harken.core.parts import apply, check_part
+from harken.core.parts import apply, check_part, resizes
 from harken.core.widths import declared_dim, input_dim
 from harken.core.window import Window
 from harken.layers.fused import normalize
@@ -43,7 +43,7 @@ class StackBase(Module):
         self.blocks = nn.ModuleList(blocks)
         for block in self.blocks:
             check_part("each of blocks", block)
-            if any(isinstance(part, ResizingModule) for part in block.modules()):
+            if resizes(block) and not isinstance(self, ResizingModule):
                 raise TypeError(
                     f"blocks must keep the lengths, which {type(block).__name__} may change. "
                     "Make it a model's front end, or call it from a ResizingModule"
@@ -92,6 +92,27 @@ class Stack(StackBase, SequenceModule):
     >>> stack(torch.randn(2, 5, 8), [5, 3]).shape
     torch.Size([2, 5, 8])
     """
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        return self._run(x, context)
+
+
+class ResizingStack(StackBase, ResizingModule):
+    """A `Stack` whose blocks may change the lengths, as those of a front end do.
+
+    >>> stack = ResizingStack([harken.LogMel(), harken.Linear(80, 8)])
+    >>> stack(torch.randn(2, 1600), [1600, 800])[1]
+    tensor([10,  5])
+    """
+
+    def __init__(self, blocks: Iterable[nn.Module], *, window: Window | None = None) -> None:
+        super().__init__(blocks, window=window)
+
+    def example_input(self, length: int) -> Tensor | None:
+        first = self.blocks[0] if self.blocks else None
+        if self.input_dim is None and isinstance(first, Module):
+            return first.example_input(length)
+        return super().example_input(length)
 
     def compute(self, x: Packed, context: Context) -> Packed:
         return self._run(x, context)

@@ -75,8 +75,8 @@ class TransformerEncoder(Stack):
         num_heads: Heads per attention.
         ffn_dim: The width inside the feed-forward layers; by default ``4 * dim``.
         dropout: Applied to attention weights, inside feed-forward layers and before each sum.
-        positions: ``"sinusoidal"`` or ``"learned"``, added to the input; ``"relative"`` or
-            ``"rotary"``, in each attention; or None.
+        positions: ``"sinusoidal"`` or ``"learned"``, added to the input; ``"relative"``,
+            ``"rotary"`` or ``"alibi"``, in each attention; or None.
         max_length: The limit of learned positions; by default 2,048.
         window: What each frame sees, unless a call says otherwise; by default everything.
         activation: ``"relu"``, ``"gelu"``, ``"silu"`` or a module's class.

@@ -119,7 +119,7 @@ class Context:
 
     def replace(self, **changes: Any) -> Context:
         """A copy with other attributes."""
-        return Context(**(vars(self) | changes))
+        return Context(**{**vars(self), **changes})  # torch.compile cannot trace | on vars().
 
     @property
     def window(self) -> Window:

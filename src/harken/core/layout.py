@@ -164,7 +164,7 @@ class Layout:
 
     def _copy(self, **changes: Any) -> Layout:
         layout = Layout(self.lengths, self.total, self.longest)
-        for name, value in (vars(self) | changes).items():
+        for name, value in {**vars(self), **changes}.items():
             setattr(layout, name, value)
         layout._cache = {}
         return layout
@@ -245,6 +245,11 @@ class Layout:
     def times(self) -> Tensor:
         """Each row's place in its whole sequence, which in a stream began earlier."""
         return self.positions if self.starts is None else self.positions + self.starts[self.items]
+
+    @property
+    def reversed_rows(self) -> Tensor:
+        """The rows in the order that runs each item backwards, ``[total]``."""
+        return (self.offsets + self.lengths - 1)[self.items] - self.positions
 
     @property
     def real(self) -> Tensor:

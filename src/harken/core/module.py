@@ -67,6 +67,8 @@ class Module(Configured):
     obeys_left_edge: ClassVar[bool | None] = None
     # The part whose causal window holds for the other parts too, lest they show it the future.
     _window_source: ClassVar[str | None] = None
+    # How many frames it turns into one for its parts.
+    _period = 1
     # False in what harken 0.1 saved or pickled, which keeps its numbers.
     _shares_window = False
 

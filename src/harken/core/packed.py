@@ -1,9 +1,10 @@
 """A batch of sequences without padding."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -21,7 +22,8 @@ class Packed:
     """Sequences laid end to end: ``values`` has exactly ``sum(lengths)`` rows.
 
     Make one with `pack`. ``+ - * /`` work frame by frame, with another batch of the same
-    lengths or with anything that broadcasts against ``values``.
+    lengths or with anything that broadcasts against ``values``. ``batch[2]`` is an item, and
+    ``batch[[2, 0]]`` a batch.
 
     >>> p = pack([torch.ones(2, 4), torch.ones(3, 4)])
     >>> p
@@ -82,6 +84,31 @@ class Packed:
     def __len__(self) -> int:
         return self.layout.batch_size
 
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.unbind())
+
+    @overload
+    def __getitem__(self, index: int) -> Tensor: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Tensor) -> Packed: ...
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Tensor | Packed:
+        """One item as a view, or a batch of those that a slice, indices or booleans choose."""
+        if isinstance(index, tuple | bool | EllipsisType) or index is None:
+            raise TypeError(
+                f"a Packed batch is indexed by items only, got {index!r}. For several pass a list, "
+                "and for features use batch.map(lambda frames: frames[:, features])"
+            )
+        items = self.unbind()
+        index = index.cpu() if isinstance(index, Tensor) else index
+        chosen = torch.arange(len(items), device="cpu")[index]
+        if chosen.dim() == 0:
+            return items[int(chosen)]
+        if chosen.dim() > 1:
+            raise ValueError(f"indices must have one axis, got shape {list(chosen.shape)}")
+        parts = [items[item] for item in chosen.tolist()]
+        layout = Layout.from_sizes([len(part) for part in parts], self.values.device)
+        return Packed(torch.cat(parts or [self.values[:0]]), layout)
+
     def __add__(self, other: Packed | Tensor | float) -> Packed:
         return self._combine(operator.add, other)
 
@@ -104,12 +131,8 @@ class Packed:
     def _combine(self, combine: Callable[..., Tensor], other: Packed | Tensor | float) -> Packed:
         if not isinstance(other, Packed):
             return self.with_values(combine(self.values, other))
-        ours, theirs = self.layout, other.layout
-        if not is_compiling() and ours is not theirs and ours.sizes != theirs.sizes:
-            raise ValueError(
-                f"lengths must agree to combine two batches, got {ours.sizes} and {theirs.sizes}"
-            )
-        return Packed(combine(self.values, other.values), ours)
+        _check_same_lengths(self.layout, other.layout)
+        return Packed(combine(self.values, other.values), self.layout)
 
     def _refuse_stream(self, method: str) -> None:
         if self.layout.streaming:
@@ -142,6 +165,58 @@ def pack(x: Tensor | Sequence[Tensor], lengths: Lengths | None = None) -> Packed
                 f"and x[{index}] is {describe(item)} on {item.device}"
             )
     return Packed(torch.cat(x), Layout.from_sizes([item.shape[0] for item in x], x[0].device))
+
+
+def cat(batches: Sequence[Packed], dim: int = 0) -> Packed:
+    """Concatenate `Packed` batches along an axis of their padded form, ``[batch, time, ...]``.
+
+    So 0 gives the items of all, 1 joins the items end to end without padding between them, and a
+    later axis joins the features of batches of the same lengths.
+
+    >>> a, b = pack(torch.ones(2, 3, 4), [3, 1]), pack(torch.ones(2, 2, 4))
+    >>> cat([a, b]).lengths, cat([a, b], dim=1).lengths
+    (tensor([3, 1, 2, 2]), tensor([5, 3]))
+    """
+    if not (isinstance(batches, list | tuple) and batches) or not all(
+        isinstance(x, Packed) for x in batches
+    ):
+        raise TypeError(f"batches must be a list of Packed batches, got {describe(batches)}")
+    first, axes = batches[0], batches[0].values.dim() + 1
+    if not -axes <= dim < axes:
+        raise ValueError(f"dim must be one of the {axes} axes of [batch, time, ...], got {dim}")
+    if dim % axes > 1:
+        for other in batches[1:]:
+            _check_same_lengths(first.layout, other.layout)
+        return Packed(torch.cat([x.values for x in batches], dim % axes - 1), first.layout)
+    for x in batches:
+        x._refuse_stream("cat")
+    values, widths = torch.cat([x.values for x in batches]), [x.layout.longest for x in batches]
+    if dim % axes == 0:
+        if is_compiling():
+            lengths = torch.cat([x.lengths for x in batches])
+            return Packed(values, Layout.from_lengths(lengths, sum(widths)))
+        sizes = [size for x in batches for size in x.layout.sizes]
+        return Packed(values, Layout.from_sizes(sizes, values.device))
+    if any(x.layout.batch_size != first.layout.batch_size for x in batches):
+        raise ValueError(f"dim=1 needs batches of one size, got {[len(x) for x in batches]}")
+    if is_compiling():
+        layout = Layout.from_lengths(torch.stack([x.lengths for x in batches]).sum(0), sum(widths))
+    else:
+        columns = zip(*(x.layout.sizes for x in batches), strict=True)
+        layout = Layout.from_sizes([sum(column) for column in columns], values.device)
+    starts, rows = layout.offsets, []
+    for x in batches:
+        rows.append(starts[x.layout.items] + x.layout.positions)
+        starts = starts + x.lengths
+    joined = values.new_zeros(layout.total, *values.shape[1:])
+    return Packed(joined.index_put((torch.cat(rows),), values), layout)
+
+
+def _check_same_lengths(ours: Layout, theirs: Layout) -> None:
+    if not is_compiling() and ours is not theirs and ours.sizes != theirs.sizes:
+        raise ValueError(
+            f"lengths must agree to combine two batches, got {ours.sizes} and {theirs.sizes}"
+        )
 
 
 def as_packed(

@@ -64,10 +64,22 @@ def _taken(module: Module, inputs: dict[str, Any]) -> dict[str, Any]:
     return {} if isinstance(module, SequenceModule) else inputs
 
 
+def resizes(part: nn.Module | None) -> bool:
+    """Whether it may change the lengths."""
+    return part is not None and any(isinstance(m, ResizingModule) for m in part.modules())
+
+
 def total_stride(module: nn.Module) -> int:
     """Input frames per output frame, through all of a module's parts."""
     parts = (part for _, part in module.named_modules(remove_duplicate=False))
     return math.prod(part.stride for part in parts if isinstance(part, ResizingModule))
+
+
+def frame_period(module: nn.Module) -> int:
+    """The frames that its parts group together, and that a stream's step must not cut."""
+    return (module._period if isinstance(module, Module) else 1) * math.lcm(
+        *map(frame_period, module.children())
+    )
 
 
 def example_input(module: nn.Module) -> Tensor | None:

@@ -1,6 +1,15 @@
 """Floor 7: other libraries' modules and checkpoints. No peer is ever imported."""
 
-from harken.interop import pytorch, slp, speechbrain, speechbrain_layers, torchaudio  # noqa: F401
+from harken.interop import (  # noqa: F401
+    pytorch,
+    recurrent,
+    slp,
+    speechbrain,
+    speechbrain_frontend,
+    speechbrain_layers,
+    speechbrain_recognizers,
+    torchaudio,
+)
 from harken.interop.accelerate import accelerate
 from harken.interop.conversion import convert
 

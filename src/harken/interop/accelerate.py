@@ -13,7 +13,7 @@ from harken.core.errors import Unsupported
 from harken.core.torch_internals import is_exporting, is_jit_tracing
 from harken.core.window import FULL, Window
 from harken.interop.conversion import full_name
-from harken.interop.speechbrain import DECODER, ENCODERS
+from harken.interop.speechbrain import DECODER, ENCODERS, LANGUAGE_MODEL
 from harken.interop.twin import Twin, twin_of
 
 _logger = logging.getLogger("harken")
@@ -37,12 +37,16 @@ def accelerate[M: nn.Module](model: M, *, attention_maps: bool = False) -> M:
     tensor(False)
     """
     check_instance("model", model, nn.Module, "a TransformerASR or a torch.nn.Transformer")
-    found = False
+    found, left = False, set[nn.Module]()
     for name, module in model.named_modules():
         name, kinds = name or "the model", set(map(full_name, type(module).__mro__))
         if kinds & {DECODER, full_name(nn.TransformerDecoder)}:
             _logger.info("left %s as it is: decoders are not accelerated", name)
-        if not kinds & {*ENCODERS, full_name(nn.TransformerEncoder)}:
+        if LANGUAGE_MODEL in kinds:
+            # Its padding mask marks token 0, after which a search still reads the logits.
+            _logger.info("left %s as it is: a TransformerLM is converted, not accelerated", name)
+            left.update(module.modules())
+        if module in left or not kinds & {*ENCODERS, full_name(nn.TransformerEncoder)}:
             continue
         found = True
         try:

@@ -16,7 +16,7 @@ Converter = Callable[[Any, "Conversion"], nn.Module]
 
 _CONVERTERS: dict[str, Converter] = {}
 # A subclass may override the methods with these words in their names.
-_HARMLESS = ("init", "reset_parameters", "repr", "state_dict")
+_HARMLESS = ("init", "reset_parameters", "repr", "state_dict", "streaming_context")
 
 
 def convert(module: nn.Module) -> Any:
@@ -59,7 +59,7 @@ def full_name(kind: type) -> str:
 
 def known_kind(peer: nn.Module) -> str | None:
     """The name of the class with a converter that ``peer`` computes as, if there is one."""
-    changed = set(vars(peer))
+    changed = {name for name, value in vars(peer).items() if callable(value)}
     for kind in type(peer).__mro__:
         if full_name(kind) in _CONVERTERS:
             methods = (name for name in changed if isfunction(getattr(kind, name, None)))

@@ -41,11 +41,11 @@ _FUNCTIONS: dict[Callable[..., Tensor], type[nn.Module]] = {
 
 
 @converts(*_ACTIVATIONS, nn.LayerNorm, nn.RMSNorm, nn.GRUCell, nn.LSTMCell, nn.RNNCell, nn.PReLU)
-def same(peer: Any, c: Conversion, kind: type[nn.Module] | None = None) -> Any:
-    """A layer of the same class and settings."""
+def same(peer: Any, c: Conversion, kind: type[nn.Module] | None = None, axes: int = 1) -> Any:
+    """A layer of the same class and settings, for frames of so many ``axes``."""
     if isinstance(peer, nn.PReLU) and peer.num_parameters > 1:
         c.refuse(peer, "it has a slope for each index of axis 1, which is not the features")
-    if len(getattr(peer, "normalized_shape", ())) > 1:
+    if len(getattr(peer, "normalized_shape", ())) > axes:
         c.refuse(peer, "it normalises over more than each frame's features")
     ours = object.__new__(kind or type(peer))
     nn.Module.__init__(ours)
@@ -77,8 +77,8 @@ def convolution(
     peer: nn.Conv1d, c: Conversion, causal: bool = False, padding: Padding = "zeros"
 ) -> nn.Module:
     (taps,) = c.expect(peer, nn.Conv1d).kernel_size
-    if peer.stride != (1,) or peer.dilation != (1,) or not (causal or taps % 2):
-        c.refuse(peer, "only convolutions without stride, dilation or an off-centre kernel convert")
+    if peer.stride != (1,) or not (causal or taps % 2):
+        c.refuse(peer, "only convolutions without a stride or an off-centre kernel convert")
     if peer.padding_mode != "zeros":
         c.refuse(peer, f"it has padding_mode={peer.padding_mode!r}")
     ours = Convolution(
@@ -86,6 +86,7 @@ def convolution(
         output_dim=peer.out_channels,
         kernel_size=taps,
         groups=peer.groups,
+        dilation=peer.dilation[0],
         causal=causal,
         padding=padding,
         bias=peer.bias is not None,

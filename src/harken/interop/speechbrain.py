@@ -1,4 +1,4 @@
-"""SpeechBrain's Transformer, Conformer and Branchformer, and its ``TransformerASR``."""
+"""SpeechBrain's Transformer, Conformer and Branchformer, and the models made of them."""
 
 from typing import Any
 
@@ -17,12 +17,14 @@ from harken.layers.attention import MultiHeadAttention
 from harken.layers.convolution import ConformerConvolution
 from harken.layers.feed_forward import ConvolutionalFeedForward
 from harken.layers.gating import ConvolutionalGating
+from harken.models.language import LanguageModel
 from harken.models.seq2seq import SequenceToSequence
 
 ENCODERS = tuple(
     f"{TRANSFORMER}.{name}.{name}Encoder" for name in ("Transformer", "Conformer", "Branchformer")
 )
 DECODER = f"{TRANSFORMER}.Transformer.TransformerDecoder"
+LANGUAGE_MODEL = f"{TRANSFORMER}.TransformerLM.TransformerLM"
 _GATED = f"{TRANSFORMER}.Conformer.ConvolutionModule"
 
 converts(*ENCODERS)(lambda peer, c: pytorch.encoder(peer, c, peer.layerdrop_prob))
@@ -164,3 +166,31 @@ def _recognizer(peer: Any, c: Conversion) -> nn.Module:
         decoder=c.graft(c.part(peer.decoder), positions=table),
         vocab_size=None,
     )
+
+
+@converts(f"{TRANSFORMER}.TransformerASR.EncoderWrapper")
+def _encoder_alone(peer: Any, c: Conversion) -> nn.Module:
+    model = c.part(peer.transformer)
+    return Stack([model.source, model.encoder]) if isinstance(model, SequenceToSequence) else model
+
+
+@converts(LANGUAGE_MODEL)
+def _language_model(peer: Any, c: Conversion) -> nn.Module:
+    if peer.num_decoder_layers or peer.attention_type != "regularMHA":
+        c.refuse(peer, "only encoder layers with regularMHA convert")
+    encoder = c.graft(c.part(peer.encoder), positions=peer.positional_encoding)
+    *hidden, head = peer.output_proj.layers
+    before = [] if peer.embedding_proj is None else [c.part(peer.embedding_proj)]
+    decoder = Stack([*before, encoder, *map(c.part, hidden)])
+    return _predicting(c, peer.custom_src_module, decoder, head)
+
+
+@converts("speechbrain.lobes.models.RNNLM.RNNLM")
+def _recurrent_language_model(peer: Any, c: Conversion) -> nn.Module:
+    decoder = Stack(map(c.part, (peer.dropout, peer.rnn, *peer.dnn.values())))
+    return _predicting(c, peer.embedding, decoder, peer.out)
+
+
+def _predicting(c: Conversion, embedding: Any, decoder: nn.Module, head: Any) -> nn.Module:
+    sizes = {"vocab_size": c.part(head).out_features, "dim": c.part(head).in_features}
+    return c.graft(LanguageModel(decoder=decoder, embedding=c.part(embedding), **sizes), head=head)

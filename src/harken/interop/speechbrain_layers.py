@@ -18,6 +18,7 @@ from harken.layers.positions import RelativePositions
 
 NNET, TRANSFORMER = "speechbrain.nnet", "speechbrain.lobes.models.transformer"
 RELATIVE, ROTARY = f"{NNET}.attention.RelPosMHAXL", f"{NNET}.attention.RoPEMHA"
+MARKER = "speechbrain_conventions"
 
 converts(f"{NNET}.attention.MultiheadAttention")(lambda peer, c: c.part(peer.att))
 converts(f"{TRANSFORMER}.Transformer.PositionalEncoding")(pytorch.sinusoids)
@@ -65,15 +66,31 @@ def _relative_table(peer: Any, c: Conversion) -> nn.Module:
     c.refuse(peer, "a converted RelPosMHAXL makes this table itself, so leave it out")
 
 
-class InterleavedAttention(MultiHeadAttention):
+class SpeechBrainAttention(MultiHeadAttention):
+    """Attention with SpeechBrain's scale and distances, which its weights alone do not tell.
+
+    One more key keeps its ``state_dict`` from loading into a layer that would give other numbers.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register_buffer(MARKER, torch.ones(1, device="cpu"))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Version 0.1 wrote no marker.
+        state.setdefault(prefix + MARKER, torch.ones(1, device="cpu"))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class InterleavedAttention(SpeechBrainAttention):
     """Attention whose three projections are read in thirds across, and head by head within ``x``.
 
     Only a layer that is converted on its own needs both readings.
     """
 
-    def project_together(self, timed: Tensor, plain: Tensor) -> Sequence[Tensor]:
+    def project_together(self, positioned: Tensor, plain: Tensor) -> Sequence[Tensor]:
         bias = self.value.bias
-        queries, keys, values = super().project_together(timed, plain)
+        queries, keys, values = super().project_together(positioned, plain)
         values = values if bias is None else values - bias.to(values.dtype)
         fused = torch.cat([queries, keys, values], dim=1).unflatten(1, (self.num_heads, 3, -1))
         queries, keys, values = fused.movedim(2, 0).flatten(2)
@@ -84,7 +101,7 @@ def attention(peer: Any, c: Conversion, *, cross: bool) -> Any:
     """Convert the attention of a block, which is known to be self- or cross-attention."""
     if known_kind(peer) not in (RELATIVE, ROTARY):
         return c.part(peer)
-    return c.part(peer, lambda peer, c: _positional(peer, c, MultiHeadAttention, not cross))
+    return c.part(peer, lambda peer, c: _positional(peer, c, SpeechBrainAttention, not cross))
 
 
 @converts(RELATIVE, ROTARY)
@@ -114,6 +131,7 @@ def _positional(
     for index, projection in enumerate((ours.query, ours.key, ours.value)):
         fold = _of_each_head(index, heads) if by_head else pytorch.part_of(index, 3)
         c.link(projection, "weight", peer, "in_proj_weight", fold)
+    c.link(ours, MARKER, peer, "in_proj_weight", lambda weight: weight.new_ones(1))
     if peer.vbias:
         c.link(ours.value, "bias", peer, "value_bias_weight")
     return c.graft(ours, output=peer.out_proj)

@@ -29,9 +29,11 @@ class MultiHeadAttention(CrossModule):
     Args:
         dim: Features per frame.
         num_heads: How many heads.
+        num_kv_heads: How many heads of keys and values; by default ``num_heads``. With fewer,
+            neighbouring heads share them (Ainslie et al., 2023), and a cache is that much smaller.
         dropout: Applied to the attention weights.
-        positions: ``"relative"``, ``"rotary"``, ``"sinusoidal"``, ``"learned"``, None, or a
-            `Positions` module. Absolute schemes reach queries and keys, not values.
+        positions: ``"relative"``, ``"rotary"``, ``"alibi"``, ``"sinusoidal"``, ``"learned"``,
+            None, or a `Positions` module. Absolute schemes reach queries and keys, not values.
         max_length: The limit of learned positions; by default 2,048.
         window: What each frame sees, unless a call says otherwise.
         memory_dim: Features per frame of the memory; by default ``dim``.
@@ -56,12 +58,14 @@ class MultiHeadAttention(CrossModule):
     """
 
     single_attention = attends_to_itself = obeys_left_edge = True
+    _heads_per_key = 1
 
     def __init__(
         self,
         *,
         dim: int,
         num_heads: int,
+        num_kv_heads: int | None = None,
         dropout: float = 0.0,
         positions: PositionsName | Positions = None,
         max_length: int | None = None,
@@ -86,6 +90,11 @@ class MultiHeadAttention(CrossModule):
         values_dim = memory_dim if memory_values_dim is None else memory_values_dim
         value_head_dim = head_dim if value_head_dim is None else value_head_dim
         check_counts(dim=dim, num_heads=num_heads, head_dim=head_dim, value_head_dim=value_head_dim)
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        check_counts(num_kv_heads=kv_heads)
+        if num_heads % kv_heads:
+            raise ValueError(f"num_kv_heads={kv_heads} must divide num_heads={num_heads}")
+        self._heads_per_key = num_heads // kv_heads
         self.dim = dim if output_dim is None else output_dim
         check_counts(memory_dim=memory_dim, memory_values_dim=values_dim, output_dim=self.dim)
         check_probabilities(dropout=dropout)
@@ -104,8 +113,8 @@ class MultiHeadAttention(CrossModule):
         self.zero_key, self.align = zero_key, align
         self.scale = head_dim**-0.5 if scale is None else scale
         self.query = Linear(dim, num_heads * head_dim, "query" in biased)
-        self.key = Linear(memory_dim, num_heads * head_dim, "key" in biased)
-        self.value = Linear(values_dim, num_heads * value_head_dim, "value" in biased)
+        self.key = Linear(memory_dim, kv_heads * head_dim, "key" in biased)
+        self.value = Linear(values_dim, kv_heads * value_head_dim, "value" in biased)
         self.output: nn.Module = Linear(num_heads * value_head_dim, self.dim, "output" in biased)
         self.value_convolution = None
         if value_kernel_size is not None:
@@ -115,12 +124,16 @@ class MultiHeadAttention(CrossModule):
         for name in biased:
             nn.init.zeros_(getattr(self, name).bias)
         self.learned_key, self.learned_value = (
-            nn.Parameter(0.02 * torch.randn(1, num_heads, width)) if learned_key else None
+            nn.Parameter(0.02 * torch.randn(1, kv_heads, width)) if learned_key else None
             for width in (head_dim, value_head_dim)
         )
         self.positions = make_positions(
             positions, dim=dim, num_heads=num_heads, head_dim=head_dim, max_length=max_length
         )
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.num_heads // self._heads_per_key
 
     def compute(self, x: Packed, memory: Packed | None, context: Context) -> Packed:
         window, layout, state = context.window, x.layout, context.state
@@ -157,6 +170,8 @@ class MultiHeadAttention(CrossModule):
         relative = None
         if self.positions is not None:
             queries, relative = self.positions.on_scores(queries, *reach)
+            if relative is not None and not self.positions.scaled:
+                relative = relative._replace(table=relative.table / self.scale)
         if context.visibility.mask is not None or bias is not None:
             context.visibility.check_shapes(queries.layout, keys.layout, num_heads=self.num_heads)
         dropout, observe = self.dropout if self.training else 0.0, context.observer(self)
@@ -190,25 +205,32 @@ class MultiHeadAttention(CrossModule):
                 f"the same lengths, got {queries.sizes} and {keys.sizes}"
             )
         assert self.value_convolution is not None
-        return self.value_convolution(values.map(lambda v: v.flatten(1)), context=context).values
+        each_head = values.map(lambda v: v.repeat_interleave(self._heads_per_key, 1).flatten(1))
+        return self.value_convolution(each_head, context=context).values
 
-    def project_together(self, timed: Tensor, plain: Tensor) -> Sequence[Tensor]:
+    def project_together(self, positioned: Tensor, plain: Tensor) -> Sequence[Tensor]:
         """Self-attention's queries, keys and values, from frames with and without positions."""
-        return self.query(timed), self.key(timed), self.value(plain)
+        return self.query(positioned), self.key(positioned), self.value(plain)
 
     def _project_self(self, x: Packed) -> tuple[Packed, Packed, Packed]:
         self._check_widths(x, x)
-        queries, keys, values = self.project_together(self._timed(x), x.values)
-        return self._turned(queries, x), self._turned(keys, x), self._heads(values, x)
+        queries, keys, values = self.project_together(self._add_positions(x), x.values)
+        return (
+            self._rotate(_split_heads(queries, x, self.num_heads)),
+            self._rotate(_split_heads(keys, x, self.num_kv_heads)),
+            _split_heads(values, x, self.num_kv_heads),
+        )
 
     def _project_queries(self, x: Packed) -> Packed:
-        return self._turned(self.query(self._timed(x)), x)
+        return self._rotate(_split_heads(self.query(self._add_positions(x)), x, self.num_heads))
 
     def _project_memory(self, memory: Packed, context: Context) -> tuple[Packed, Packed]:
         values = memory if context.memory_values is None else context.memory_values
         self._check_widths(memory, values)
-        keys = self._turned(self.key(self._timed(memory)), memory)
-        return keys, self._heads(self.value(values.values), values)
+        keys = _split_heads(self.key(self._add_positions(memory)), memory, self.num_kv_heads)
+        return self._rotate(keys), _split_heads(
+            self.value(values.values), values, self.num_kv_heads
+        )
 
     def _check_widths(self, keys: Packed, values: Packed) -> None:
         widths = keys.values.shape[1], values.values.shape[1]
@@ -218,14 +240,10 @@ class MultiHeadAttention(CrossModule):
                 f"{self.memory_values_dim}, got {widths}. Separate values go in memory_values="
             )
 
-    def _timed(self, x: Packed) -> Tensor:
+    def _add_positions(self, x: Packed) -> Tensor:
         return (x if self.positions is None else self.positions.before_projection(x)).values
 
-    def _heads(self, y: Tensor, x: Packed) -> Packed:
-        return Packed(y.view(y.shape[0], self.num_heads, y.shape[1] // self.num_heads), x.layout)
-
-    def _turned(self, y: Tensor, x: Packed) -> Packed:
-        heads = self._heads(y, x)
+    def _rotate(self, heads: Packed) -> Packed:
         return heads if self.positions is None else self.positions.on_heads(heads)
 
     def _extra(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -236,6 +254,11 @@ class MultiHeadAttention(CrossModule):
         if self.learned_key is None and not self.zero_key:
             return None
         return extra(self.learned_key, keys), extra(self.learned_value, values)
+
+
+def _split_heads(projected: Tensor, x: Packed, heads: int) -> Packed:
+    rows, width = projected.shape
+    return Packed(projected.view(rows, heads, width // heads), x.layout)
 
 
 def _ending_with(memory: Packed, x: Packed, context: Context) -> Packed:

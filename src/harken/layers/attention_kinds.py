@@ -9,7 +9,8 @@ from harken.core.checks import check_choice
 from harken.core.context import Context
 from harken.core.packed import Packed
 from harken.layers.attention import MultiHeadAttention
-from harken.layers.positions import RelativePositions
+from harken.layers.positions import AlibiPositions, RelativePositions
+from harken.ops.attention.task import repeat_heads
 from harken.ops.nystrom import Segments
 
 
@@ -60,7 +61,7 @@ class NystromAttention(MultiHeadAttention):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if isinstance(self.positions, RelativePositions):
+        if isinstance(self.positions, RelativePositions | AlibiPositions):
             raise ValueError(
                 "Nyström attention scores no pairs of frames, so it takes no relative positions. "
                 "Pass positions='rotary' or 'sinusoidal'"
@@ -75,4 +76,4 @@ class NystromAttention(MultiHeadAttention):
         return super().compute(x, memory, context)
 
     def _attend(self, queries: Packed, keys: Packed, values: Packed, task: ops.Task) -> Packed:
-        return ops.attend_nystrom(queries, keys, values, task, self.nystrom)
+        return ops.attend_nystrom(queries, *repeat_heads(queries, keys, values, task), self.nystrom)

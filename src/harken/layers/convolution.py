@@ -37,7 +37,7 @@ class Convolution(SequenceModule):
         dim: Channels per frame.
         kernel_size: How many taps; odd, unless ``causal``.
         output_dim: Channels per output frame; by default ``dim``.
-        groups: As for `torch.nn.Conv1d`.
+        groups, dilation: As for `torch.nn.Conv1d`.
         causal: Put every tap on the present and the past, instead of centring them.
         padding: What lies beyond an item: ``"zeros"``, or with ``"reflect"`` its reflection. That
             would show the future, so under a window with a right edge it is zeros too.
@@ -47,6 +47,8 @@ class Convolution(SequenceModule):
     torch.Size([2, 5, 4])
     """
 
+    dilation = 1
+
     def __init__(
         self,
         *,
@@ -54,6 +56,7 @@ class Convolution(SequenceModule):
         kernel_size: int,
         output_dim: int | None = None,
         groups: int = 1,
+        dilation: int = 1,
         causal: bool = False,
         padding: Padding = "zeros",
         bias: bool = True,
@@ -61,6 +64,7 @@ class Convolution(SequenceModule):
         super().__init__()
         output_dim = dim if output_dim is None else output_dim
         check_counts(dim=dim, kernel_size=kernel_size, output_dim=output_dim, groups=groups)
+        check_counts(dilation=dilation)
         check_choice("padding", padding, ("zeros",) if causal else ("zeros", "reflect"))
         if dim % groups or output_dim % groups:
             raise ValueError(f"groups={groups} must divide dim={dim} and output_dim={output_dim}")
@@ -70,7 +74,7 @@ class Convolution(SequenceModule):
                 f"Use {kernel_size + 1}, or a causal convolution"
             )
         self.input_dim, self.padding = dim, padding
-        self.dim = output_dim
+        self.dim, self.dilation = output_dim, dilation
         self.past = kernel_size - 1 if causal else kernel_size // 2
         self.future = kernel_size - 1 - self.past
         weight = torch.empty(output_dim, dim // groups, kernel_size)
@@ -83,11 +87,19 @@ class Convolution(SequenceModule):
         if self.future:
             context.require_steps("a centred convolution")
         # Whole chunks of history keep the chunks' edges where they are offline.
-        frames = context.with_history(self, x, window.chunk_start(self.past + window.chunk - 1))
+        reach = window.chunk_start(self.past * self.dilation + window.chunk - 1)
+        frames = context.with_history(self, x, reach)
         reflect = self.padding == "reflect" and window.right is None
         if context.state is not None and not is_compiling() and x.layout.longest <= window.chunk:
             window = FULL  # The one new chunk ends where its item does.
-        y = ops.convolve(frames, *self._kernel(x), past=self.past, window=window, reflect=reflect)
+        y = ops.convolve(
+            frames,
+            *self._kernel(x),
+            past=self.past,
+            dilation=self.dilation,
+            window=window,
+            reflect=reflect,
+        )
         return context.without_history(y, x.layout)
 
     def _kernel(self, x: Packed) -> tuple[Tensor, Tensor | None]:
@@ -106,12 +118,19 @@ class DepthwiseConvolution(Convolution):
         *,
         dim: int,
         kernel_size: int,
+        dilation: int = 1,
         causal: bool = False,
         padding: Padding = "zeros",
         bias: bool = True,
     ) -> None:
         super().__init__(
-            dim=dim, kernel_size=kernel_size, groups=dim, causal=causal, padding=padding, bias=bias
+            dim=dim,
+            kernel_size=kernel_size,
+            groups=dim,
+            dilation=dilation,
+            causal=causal,
+            padding=padding,
+            bias=bias,
         )
 
 

@@ -1,5 +1,6 @@
 """Feed-forward layers."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,7 +11,7 @@ from harken.core.packed import Packed
 from harken.layers.activations import Activation, make_activation
 from harken.layers.basic import Dropout, Linear
 from harken.layers.convolution import Convolution, Padding
-from harken.layers.fused import project_and_activate
+from harken.layers.fused import gate, project_and_activate
 
 
 class FeedForward(SequenceModule):
@@ -46,6 +47,44 @@ class FeedForward(SequenceModule):
 
     def compute(self, x: Packed, context: Context) -> Packed:
         hidden = project_and_activate(x.values, self.expand, self.activation, self.dropout)
+        return x.with_values(self.project(hidden))
+
+
+class GatedFeedForward(SequenceModule):
+    """A `FeedForward` whose activation gates a second projection (Shazeer, 2020).
+
+    With ``"silu"`` it is SwiGLU, with ``"gelu"`` GEGLU, and with ``"relu"`` ReGLU.
+
+    Args:
+        dim: Features per frame.
+        ffn_dim: Features behind the gate. By default ``8 * dim / 3``, rounded up to a multiple of
+            16, which gives about as many weights as a `FeedForward` has.
+        activation, dropout, bias: As for `FeedForward`.
+
+    >>> GatedFeedForward(dim=8)(torch.randn(2, 5, 8), [5, 3]).shape
+    torch.Size([2, 5, 8])
+    """
+
+    def __init__(
+        self,
+        *,
+        dim: int,
+        ffn_dim: int | None = None,
+        activation: Activation = "silu",
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        check_counts(dim=dim)
+        ffn_dim = 16 * math.ceil(dim / 6) if ffn_dim is None else _hidden_width(dim, ffn_dim)
+        self.input_dim = dim
+        self.expand = Linear(dim, 2 * ffn_dim, bias)
+        self.activation = make_activation(activation)
+        self.dropout = Dropout(dropout)
+        self.project = Linear(ffn_dim, dim, bias)
+
+    def compute(self, x: Packed, context: Context) -> Packed:
+        hidden = gate(self.expand(x.values), self.activation, self.dropout)
         return x.with_values(self.project(hidden))
 
 

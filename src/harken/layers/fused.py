@@ -34,6 +34,15 @@ def project_and_activate(
     return ops.activate(y, name, dropout=p, overwrite=overwrite)
 
 
+def gate(x: Tensor, activation: nn.Module, dropout: nn.Module) -> Tensor:
+    """``dropout(first_half * activation(second_half))``."""
+    name, p = activation_name(activation), _rate(dropout)
+    if name is not None and p is not None:
+        return ops.activate(x, name, gated=True, dropout=p)
+    content, gates = x.chunk(2, -1)
+    return dropout(content * activation(gates))
+
+
 def normalize(x: Tensor, norm: nn.Module, activation: nn.Module | None = None) -> Tensor:
     """``activation(norm(x))``."""
     parts, name = (
@@ -57,12 +66,12 @@ def add_and_normalize(
 
 
 def _layer_norm(norm: Any) -> ops.LayerNorm | None:
-    if type(norm) is not nn.LayerNorm or not is_stock(norm):
+    if type(norm) not in (nn.LayerNorm, nn.RMSNorm) or not is_stock(norm):
         return None
-    own = parameter_slots(norm)
-    if own.get("weight") is None or "bias" not in own:
+    own, centred = parameter_slots(norm), type(norm) is nn.LayerNorm
+    if own.get("weight") is None or (centred and "bias" not in own):
         return None
-    return ops.LayerNorm(own["weight"], own["bias"], norm.eps)
+    return ops.LayerNorm(own["weight"], own.get("bias"), norm.eps, centred)
 
 
 def _rate(dropout: nn.Module | None) -> float | None:

@@ -68,6 +68,28 @@ class ScaleNorm(Layer):
         return (x * (self.gain * squared.rsqrt())).to(x.dtype)
 
 
+class FeatureNorm(Layer):
+    """Standardise each feature by a fixed ``mean`` and ``deviation``, such as the training set's.
+
+    >>> norm = FeatureNorm(dim=1)
+    >>> norm.mean += 3
+    >>> norm(torch.tensor([5.0]))
+    tensor([2.])
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, *, dim: int) -> None:
+        super().__init__()
+        check_counts(dim=dim)
+        self.register_buffer("mean", torch.zeros(dim))
+        self.register_buffer("deviation", torch.ones(dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.deviation
+
+
 class ItemNorm(SequenceModule):
     """Normalise over all frames and channels of each item: a group norm with one group.
 

@@ -11,7 +11,7 @@ from harken.core.context import Context
 from harken.core.module import ItemModule, Module
 from harken.core.packed import Packed, select_frames
 
-PoolingName = Literal["mean", "max", "sum", "first", "last", "ends", "summed_ends"]
+PoolingName = Literal["mean", "max", "sum", "first", "last", "statistics", "ends", "summed_ends"]
 
 
 class Pooling(ItemModule):
@@ -20,9 +20,10 @@ class Pooling(ItemModule):
     A frame that a mask or a bias hides from every query is left out, as padding is.
 
     Args:
-        mode: ``"mean"``, ``"max"``, ``"sum"``, ``"first"`` or ``"last"``. For a bidirectional
-            encoder, ``"ends"`` takes each half of the features where its direction ends, and
-            ``"summed_ends"`` adds those halves.
+        mode: ``"mean"``, ``"max"``, ``"sum"``, ``"first"`` or ``"last"``. ``"statistics"``
+            puts the mean and the standard deviation side by side (Snyder et al., 2017). For a
+            bidirectional encoder, ``"ends"`` takes each half of the features where its direction
+            ends, and ``"summed_ends"`` adds those halves.
         attention: Self-attention of any kind, to run first.
 
     >>> Pooling(mode="max")(torch.tensor([[[-3.0], [-2.0], [9.0]]]), [2])
@@ -40,7 +41,7 @@ class Pooling(ItemModule):
     def output_dim(self, dim: int) -> int:
         """The features that it makes of frames with ``dim``."""
         dim = getattr(self.attention, "dim", dim)
-        return dim // 2 if self.mode == "summed_ends" else dim
+        return {"summed_ends": dim // 2, "statistics": 2 * dim}.get(self.mode, dim)
 
     def compute(self, x: Packed, context: Context) -> Tensor:
         context.require_offline("Pooling")

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harken import ops
 from harken.core.checks import check_choice, check_counts, check_heads, describe
 from harken.core.context import Context
+from harken.core.devices import to_device
 from harken.core.errors import Unsupported
 from harken.core.module import Module, SequenceModule
 from harken.core.packed import Packed
@@ -17,13 +19,20 @@ from harken.core.recorder import original
 from harken.layers.basic import Linear
 from harken.ops.dispatch import at_least_float32
 
-PositionsName = Literal["relative", "rotary", "sinusoidal", "learned"] | None
+PositionsName = Literal["relative", "rotary", "alibi", "sinusoidal", "learned"] | None
 
 ABSOLUTE = ("sinusoidal", "learned")
+_MOST_PENALTY = 1000.0
 
 
 class Positions(Module):
-    """A position scheme. It overrides the hooks that it needs; this one adds nothing."""
+    """A position scheme. It overrides the hooks that it needs; this one adds nothing.
+
+    Attributes:
+        scaled: Whether attention's scale applies to the term of `on_scores` too.
+    """
+
+    scaled = True
 
     def before_projection(self, x: Packed) -> Packed:
         """Change the frames, ``[dim]`` each, that queries or keys are projected from."""
@@ -190,10 +199,47 @@ class RelativePositions(Positions):
         return queries.with_values(q + self.content_bias.to(q.dtype)), term
 
 
+class AlibiPositions(Positions):
+    """Lower each score in proportion to its distance, at a slope per head (Press et al., 2022).
+
+    It has no weights, and treats keys to the left and to the right alike.
+
+    >>> AlibiPositions.slopes(4)
+    [0.25, 0.0625, 0.015625, 0.00390625]
+    """
+
+    scaled = False
+
+    @staticmethod
+    def slopes(num_heads: int) -> list[float]:
+        """A geometric series down to 1/256. Heads past a power of two take the steps between."""
+        whole = 1 << (num_heads.bit_length() - 1)
+        steps = [*range(1, whole + 1), *(n + 0.5 for n in range(num_heads - whole))]
+        return [2 ** (-8 * step / whole) for step in steps]
+
+    def on_scores(
+        self, queries: Packed, past: int, future: int
+    ) -> tuple[Packed, ops.Relative | None]:
+        """As a relative term with constant queries, which every back end computes."""
+        q = queries.values
+        heads, width = q.shape[1:]
+
+        def table() -> Tensor:
+            dtype = at_least_float32(q.dtype)
+            distances = (torch.arange(past + future + 1, device=q.device) - past).abs()
+            slopes = to_device(torch.tensor(self.slopes(heads), dtype=dtype), q.device)
+            # Keys this far down have no weight, and float16 still holds the number when scaled.
+            penalties = (distances[:, None] * slopes).clamp(max=_MOST_PENALTY)
+            return F.pad(-penalties[..., None].to(q.dtype), (0, width - 1))
+
+        key = "alibi", past, future, heads, width, q.dtype
+        return queries, ops.Relative(torch.ones_like(q), queries.layout.cached(key, table), past)
+
+
 def check_positions(positions: PositionsName | Positions, max_length: int | None) -> None:
     """Require a scheme or its name, and a limit only where there is one."""
     if not isinstance(positions, Positions):
-        check_choice("positions", positions, ("relative", "rotary", *ABSOLUTE, None))
+        check_choice("positions", positions, ("relative", "rotary", "alibi", *ABSOLUTE, None))
     if max_length is not None and positions != "learned":
         raise ValueError(
             f"max_length applies to positions='learned' only, and {positions!r} has no limit. "
@@ -224,6 +270,8 @@ def make_positions(
         return positions
     if positions == "relative":
         return RelativePositions(dim=dim, num_heads=num_heads, head_dim=head_dim)
+    if positions == "alibi":
+        return AlibiPositions()
     if positions == "sinusoidal":
         return SinusoidalPositions()
     if positions == "learned":

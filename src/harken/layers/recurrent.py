@@ -1,5 +1,6 @@
 """Recurrent encoders."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -15,13 +16,18 @@ from harken.core.parts import apply, check_part
 from harken.core.widths import declared_dim
 from harken.layers.basic import Dropout
 
-_CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
+_CELLS: dict[str, Callable[..., nn.Module]] = {
+    "lstm": nn.LSTM,
+    "gru": nn.GRU,
+    "rnn_tanh": nn.RNN,
+    "rnn_relu": partial(nn.RNN, nonlinearity="relu"),
+}
 
 
 class FinalStates(NamedTuple):
     """Each layer's state after each item's end, ``[layers * directions, batch, hidden_dim]``.
 
-    A GRU has no ``cell``.
+    Only an LSTM has a ``cell``.
     """
 
     hidden: Tensor
@@ -29,17 +35,18 @@ class FinalStates(NamedTuple):
 
 
 class RecurrentEncoder(SequenceModule):
-    """Stacked LSTM or GRU layers. Each direction starts at its own end of each item.
+    """Stacked recurrent layers. Each direction starts at its own end of each item.
 
     Args:
         hidden_dim: The width of each direction.
         input_dim: Features per input frame; by default the embedding's, or else ``hidden_dim``.
         num_layers: How many layers.
-        cell: ``"lstm"`` or ``"gru"``.
+        cell: ``"lstm"``, ``"gru"``, or Elman's ``"rnn_tanh"`` or ``"rnn_relu"``.
         bidirectional: Read each item backwards too. Then it takes no window.
         merge: ``"concat"`` or ``"sum"`` joins the last layer's directions.
         dropout: Applied between the layers.
         output_dropout: Applied to the last layer's output.
+        bias: Whether the layers have biases.
         embedding: Makes it an encoder of tokens.
 
     Attributes:
@@ -59,11 +66,12 @@ class RecurrentEncoder(SequenceModule):
         hidden_dim: int,
         input_dim: int | None = None,
         num_layers: int = 1,
-        cell: Literal["lstm", "gru"] = "lstm",
+        cell: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"] = "lstm",
         bidirectional: bool = False,
         merge: Literal["concat", "sum"] = "concat",
         dropout: float = 0.0,
         output_dropout: float = 0.0,
+        bias: bool = True,
         embedding: nn.Module | None = None,
     ) -> None:
         super().__init__()
@@ -81,7 +89,7 @@ class RecurrentEncoder(SequenceModule):
         self.input_dim = input_dim if embedding is None else None
         self.dim = hidden_dim if merge == "sum" else width
         self.bidirectional, self.merge, self.embedding = bidirectional, merge, embedding
-        options = {"batch_first": True, "bidirectional": bidirectional}
+        options = {"batch_first": True, "bidirectional": bidirectional, "bias": bias}
         self.layers = nn.ModuleList(
             _CELLS[cell](width if layer else input_dim, hidden_dim, **options)
             for layer in range(num_layers)

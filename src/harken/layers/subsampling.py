@@ -14,6 +14,7 @@ from harken.core.packed import Packed
 from harken.layers.activations import Activation, make_activation
 from harken.layers.basic import Linear
 from harken.layers.fused import project_and_activate
+from harken.layers.strided import StridedConvolution  # noqa: F401 (pickles of 0.1 look here)
 
 
 class ConvolutionalSubsampling(ResizingModule):
@@ -104,40 +105,3 @@ class _Halve(ResizingModule):
             return y.map(self.activation)
         cells = project_and_activate(y.values.flatten(0, 1), self.pointwise, self.activation)
         return y.with_values(cells.view_as(y.values))
-
-
-class StridedConvolution(ResizingModule):
-    """Convolve over time, and keep every ``stride``-th result. It takes no window.
-
-    With ``padded``, the taps are centred and read zeros beyond the item. Without, only results
-    whose taps lie within it are kept. With ``dim=1`` it takes samples, ``[batch, time]``, too.
-
-    >>> layer = StridedConvolution(dim=1, output_dim=8, kernel_size=10, stride=5, padded=False)
-    >>> layer(torch.randn(2, 100), [100, 9])[1]
-    tensor([19,  0])
-    """
-
-    def __init__(
-        self,
-        *,
-        dim: int,
-        output_dim: int,
-        kernel_size: int,
-        stride: int,
-        padded: bool = True,
-        bias: bool = True,
-    ) -> None:
-        super().__init__()
-        check_counts(dim=dim, output_dim=output_dim, kernel_size=kernel_size, stride=stride)
-        self.input_dim, self.dim = None if dim == 1 else dim, output_dim
-        self.stride, self.padded = stride, padded
-        layer = nn.Conv1d(dim, output_dim, kernel_size, bias=bias)
-        self.weight, self.bias = layer.weight, layer.bias
-
-    def compute(self, x: Packed, context: Context) -> Packed:
-        context.require_whole_items("StridedConvolution")
-        x = x.with_values(x.values[:, None]) if x.values.dim() == 1 else x
-        past = self.weight.shape[2] // 2 if self.padded else 0
-        return ops.convolve(
-            x, self.weight, self.bias, past=past, stride=self.stride, valid=not self.padded
-        )

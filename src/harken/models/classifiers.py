@@ -11,7 +11,7 @@ from harken.core.context import Context
 from harken.core.errors import Unsupported
 from harken.core.module import ItemModule, Module, ResizingModule
 from harken.core.packed import Packed, pack, select_frames
-from harken.core.parts import apply, check_part
+from harken.core.parts import apply, check_part, resizes
 from harken.core.widths import check_joins, declared_dim, input_dim, output_dim
 from harken.layers.basic import Dropout, Linear
 from harken.layers.pooling import Pooling, PoolingName
@@ -60,12 +60,12 @@ class PooledEncoder(ItemModule):
 
     def compute(self, x: Packed, context: Context) -> Tensor:
         masked = context.visibility.mask is not None or context.visibility.bias is not None
-        resizes = masked and _resizes(self.frontend)
-        if masked and not resizes:
+        subsampled = masked and resizes(self.frontend)
+        if masked and not subsampled:
             x = _without_hidden_ends(x, context)
         x = apply(self.frontend, x, context)
         if (
-            resizes
+            subsampled
             and not is_compiling()
             and _without_hidden_ends(x, context).layout.total < x.layout.total
         ):
@@ -163,10 +163,6 @@ def _check_ends(encoder: nn.Module, mode: str) -> None:
             f"pooling={mode!r} needs two directions side by side: bidirectional=True and "
             "merge='concat'. For one direction pass pooling='last'"
         )
-
-
-def _resizes(frontend: nn.Module | None) -> bool:
-    return frontend is not None and any(isinstance(m, ResizingModule) for m in frontend.modules())
 
 
 def _without_hidden_ends(x: Packed, context: Context) -> Packed:

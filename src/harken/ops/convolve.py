@@ -1,5 +1,6 @@
 """Convolution over packed items: one channels-last call on a line with gaps between them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ def convolve(
     *,
     past: int,
     stride: int = 1,
+    dilation: int = 1,
     window: Window = FULL,
     reflect: bool = False,
     valid: bool = False,
@@ -48,14 +50,17 @@ def convolve(
         bias: One number per output channel.
         past: How many taps lie before the present frame.
         stride: Keep every ``stride``-th frame, from the first, and every such band.
+        dilation: The frames from one tap to the next.
         window: Taps past its right edge read zeros. Its left edge does not apply.
-        reflect: Read the item's reflection beyond its ends, unless the window hides the future.
+        reflect: Read the item's reflection beyond its ends and its outer bands, unless the window
+            hides the future.
         valid: Keep only the results whose taps all lie within the item. It needs ``past=0``.
     """
     if not 0 <= past < weight.shape[2]:
         raise ValueError(f"past must be one of the {weight.shape[2]} taps, got {past}")
     if valid:
-        y, taps = _convolve_line(x, weight, bias, past, stride), weight.shape[2]
+        y = _convolve_line(x, weight, bias, past, stride, dilation)
+        taps = (weight.shape[2] - 1) * dilation + 1
         # Half the sum of a number and its magnitude clamps integers and tensors alike.
         kept = x.layout.resized(
             lambda n: (n - taps + stride + abs(n - taps + stride)) // (2 * stride)
@@ -68,10 +73,12 @@ def convolve(
 
         def plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             weights = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-            return _in_window(Packed(x, layout), *weights, past, 1, window, reflect).values
+            return _in_window(
+                Packed(x, layout), *weights, past, 1, dilation, window, reflect
+            ).values
 
-        return convolve_depthwise(x, weight, bias, past, window, reflect, plain)
-    return _in_window(x, weight, bias, past, stride, window, reflect)
+        return convolve_depthwise(x, weight, bias, past, dilation, window, reflect, plain)
+    return _in_window(x, weight, bias, past, stride, dilation, window, reflect)
 
 
 def _in_window(
@@ -80,20 +87,22 @@ def _in_window(
     bias: Tensor | None,
     past: int,
     stride: int,
+    dilation: int,
     window: Window,
     reflect: bool,
 ) -> Packed:
     if window.right is None:
-        return _convolve_line(x, weight, bias, past, stride, reflect=reflect)
+        return _convolve_line(x, weight, bias, past, stride, dilation, reflect=reflect)
     if stride != 1:
         raise ValueError("a window counts frames after subsampling, so it needs stride=1")
-    y = _convolve_line(x, weight[:, :, : past + 1 + window.right], bias, past, 1)
-    future = min(weight.shape[2] - past, window.chunk)
+    seen = past + 1 + window.right // dilation
+    y = _convolve_line(x, weight[:, :, :seen], bias, past, 1, dilation)
+    future = min(weight.shape[2] - past, (window.chunk - 1) // dilation + 1)
     if future == 1:
         return y
     # Inside a chunk, the taps on the future are a convolution that takes chunks as its items.
     ahead = F.pad(weight[:, :, past + 1 : past + future], (0, 0) * (weight.dim() - 3) + (1, 0))
-    return y + _convolve_line(x, ahead, None, 0, 1, chunk=window.chunk)
+    return y + _convolve_line(x, ahead, None, 0, 1, dilation, chunk=window.chunk)
 
 
 def _convolve_line(
@@ -102,11 +111,16 @@ def _convolve_line(
     bias: Tensor | None,
     past: int,
     stride: int,
+    dilation: int,
     *,
     chunk: int | None = None,
     reflect: bool = False,
 ) -> Packed:
-    taps, groups = weight.shape[2], x.values.shape[-1] // weight.shape[1]
+    # From here on they count frames, those between the taps included.
+    taps, past = (weight.shape[2] - 1) * dilation + 1, past * dilation
+    if weight.dim() == 4 and reflect:
+        x = x.map(lambda frames: _reflect_bands(frames, weight.shape[3] // 2))
+    slide = partial(_slide, weight=weight, bias=bias, dilation=dilation, pad_bands=not reflect)
     if x.layout.is_single and chunk is None and stride == 1 and x.layout.total:
         frames, size = x.values, x.layout.total
         after = round_rows(size) - size + taps - 1 - past
@@ -115,23 +129,27 @@ def _convolve_line(
             alone = frames.index_select(0, _reflected(times, max(2 * size - 2, 1)))
         else:
             alone = F.pad(frames, (0, 0) * (frames.dim() - 1) + (past, after))
-        return Packed(_slide(alone, weight, bias, 1, groups)[:size], x.layout)
+        return Packed(slide(alone, stride=1)[:size], x.layout)
     shape = (taps, past, stride, chunk, reflect)
     line = x.layout.cached(("line", *shape), lambda: _lay_out(x.layout, *shape))
     values = x.values.new_zeros(line.size, *x.values.shape[1:])
     values.index_put_((line.inputs,), x.values)
     if line.mirror is not None:
         values.index_put_(line.mirror[:1], values.index_select(0, line.mirror[1]))
-    values = _slide(values, weight, bias, stride, groups)
+    values = slide(values, stride=stride)
     return Packed(values.index_select(0, line.outputs), line.strided or x.layout)
 
 
-def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, groups: int) -> Tensor:
+def _slide(
+    values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, pad_bands: bool
+) -> Tensor:
     """Convolve one line over time, without padding it."""
-    flat = weight.dim() == 3
+    flat, groups = weight.dim() == 3, values.shape[-1] // weight.shape[1]
+    span = (weight.shape[2] - 1) * dilation + 1
     if flat and groups == 1 and is_plain_cpu(values):
         # As one product, the weight is not laid out anew on every call.
-        return linear(values.unfold(0, weight.shape[2], stride).flatten(1), weight.flatten(1), bias)
+        patches = values.unfold(0, span, stride)[..., ::dilation]
+        return linear(patches.flatten(1), weight.flatten(1), bias)
     training = needs_gradient(weight)
     if training and weight.shape[1] == 1:
         # Otherwise its gradient has another stride on that axis, about which DDP warns.
@@ -141,10 +159,11 @@ def _slide(values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, gro
     elif values.shape[1] == 1:
         # The outer taps read padding only, and with them oneDNN's bfloat16 gradient is garbage.
         weight = weight.narrow(3, weight.shape[3] // 2, 1)
-    padding = 0 if flat else (0, weight.shape[3] // 2)
+    padding = (0, weight.shape[3] // 2 if pad_bands else 0)
     cut = not flat and training and is_plain_cpu(values)
-    images = _pieces(values, weight.shape[2], stride) if cut else values[None]
-    images = F.conv2d(images.permute(0, 3, 1, 2), weight, bias, stride, padding, 1, groups)
+    images = _pieces(values, span, stride) if cut else values[None]
+    options = stride, padding, (dilation, 1), groups
+    images = F.conv2d(images.permute(0, 3, 1, 2), weight, bias, *options)
     return images.permute(0, 2, 3, 1).flatten(0, 2 if flat else 1)
 
 
@@ -183,6 +202,12 @@ def _lay_out(
         return _Line(size, inputs + past, inputs, None, mirror)
     strided = layout.resized(lambda length: (length + stride - 1) // stride)
     return _Line(size, inputs + past, places(strided, stride) // stride, strided, mirror)
+
+
+def _reflect_bands(frames: Tensor, count: int) -> Tensor:
+    bands = frames.shape[1]
+    places = torch.arange(-count, bands + count, device=frames.device)
+    return frames.index_select(1, _reflected(places, max(2 * bands - 2, 1)))
 
 
 def _mirror(firsts: Tensor, lengths: Tensor, past: int, future: int) -> tuple[Tensor, Tensor]:

@@ -37,6 +37,7 @@ def convolve_depthwise(
     weight: Tensor,
     bias: Tensor | None,
     past: int,
+    dilation: int,
     window: Window,
     reflect: bool,
     plain: Callable[..., Tensor],
@@ -49,7 +50,7 @@ def convolve_depthwise(
     bounds = layout.cached("bounds", lambda: array("q", [0, *accumulate(layout.sizes)]))
     right = rows if window.right is None else min(window.right, rows)
     reach = cpu.convolution.Reach(
-        past, right, min(window.chunk, rows), reflect and window.right is None
+        past, dilation, right, min(window.chunk, rows), reflect and window.right is None
     )
     if needs_gradient(values, weight, bias):
         return Packed(_Depthwise.apply(values, weight, bias, bounds, reach, plain), layout)

@@ -10,13 +10,16 @@ from harken.ops import cpu, pointwise
 from harken.ops.dispatch import needs_gradient, needs_plain_backward, plain_gradients
 from harken.ops.dropout_masks import NO_MASK, Mask, draw_mask
 
+_DEFAULT_EPS = torch.finfo(torch.float32).eps
+
 
 class LayerNorm(NamedTuple):
-    """The parts of a `torch.nn.LayerNorm` over the last axis."""
+    """The parts of a `torch.nn.LayerNorm` over the last axis or, if not ``centred``, an RMSNorm."""
 
     weight: Tensor
     bias: Tensor | None
-    eps: float
+    eps: float | None
+    centred: bool = True
 
 
 def normalize(x: Tensor, norm: LayerNorm, activation: str = "identity") -> Tensor:
@@ -36,14 +39,21 @@ def add_and_normalize(
     return _fused(x, branch, norm, draw_mask(x.shape[0], x.shape[1], dropout, weight), "identity")
 
 
-def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, activation: str) -> Tensor:
-    return pointwise.ACTIVATIONS[activation](F.layer_norm(x, weight.shape, weight, bias, eps))
+def _plain(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: Any, centred: bool, activation: str
+) -> Tensor:
+    if centred:
+        normed = F.layer_norm(x, weight.shape, weight, bias, eps)
+    else:
+        normed = F.rms_norm(x, weight.shape, weight, eps)
+    return pointwise.ACTIVATIONS[activation](normed)
 
 
 def _suits_kernel(x: Tensor, branch: Tensor | None, norm: LayerNorm) -> bool:
-    weight, bias, _ = norm
+    weight, bias, eps, _ = norm
     return (
         cpu.takes(x, branch, weight, bias)
+        and (eps is not None or x.dtype is torch.float32)
         and len(shape := x.shape) == 2
         and 0 not in shape
         and weight.shape == shape[1:]
@@ -56,7 +66,8 @@ def _fused(
     x: Tensor, branch: Tensor | None, norm: LayerNorm, mask: Mask, activation: str
 ) -> tuple[Tensor, Tensor]:
     run = _AddNorm.apply if needs_gradient(x, branch, *norm[:2]) else cpu.norm.forward
-    return run(x, branch, norm.weight, norm.bias, mask, float(norm.eps), activation)
+    eps = _DEFAULT_EPS if norm.eps is None else float(norm.eps)
+    return run(x, branch, norm.weight, norm.bias, mask, eps, norm.centred, activation)
 
 
 class _AddNorm(torch.autograd.Function):
@@ -73,11 +84,11 @@ class _AddNorm(torch.autograd.Function):
         (sums, *affine), (mask, *options) = ctx.saved_tensors, ctx.options
         if grad_y is not None and not needs_plain_backward(grad_sums, grad_y):
             operands = sums, ctx.branch_dtype, *affine, *ctx.options
-            return *cpu.norm.backward((grad_sums, grad_y), *operands), None, None, None
+            return *cpu.norm.backward((grad_sums, grad_y), *operands), None, None, None, None
         grads: list[Tensor | None] = [None, None]
         grad = grad_sums
         if grad_y is not None:
             own, *grads = plain_gradients(lambda *x: _plain(*x, *options), (sums, *affine), grad_y)
             grad = own if grad is None else grad + own
         grad_branch = None if ctx.branch_dtype is None or grad is None else mask.apply(grad)
-        return grad, grad_branch, *grads, None, None, None
+        return grad, grad_branch, *grads, None, None, None, None

@@ -8,13 +8,21 @@ from torch import Tensor
 from harken.core.packed import Packed
 from harken.ops.dispatch import at_least_float32
 
-POOLINGS = ("mean", "max", "sum", "first", "last")
+POOLINGS = ("mean", "max", "sum", "first", "last", "statistics")
+# Keeps the slope of the square root finite.
+_LEAST_VARIANCE = 1e-10
 
 
 def pool(x: Packed, mode: str) -> Tensor:
-    """Reduce ``[frames, dim]`` to ``[batch, dim]``. An empty item gives zeros."""
+    """Reduce ``[frames, dim]`` to ``[batch, dim]``, or twice that. An empty item gives zeros."""
     layout, values = x.layout, x.values
     lengths = layout.lengths[:, None]
+    if mode == "statistics":
+        exact = x.with_values(values.to(at_least_float32(values.dtype)))
+        mean = pool(exact, "mean")
+        variance = pool((exact - mean[layout.items]).map(torch.square), "mean")
+        both = torch.cat([mean, variance.clamp(min=_LEAST_VARIANCE).sqrt()], dim=1)
+        return torch.where(lengths > 0, both, 0.0).to(values.dtype)
     if mode in ("mean", "sum"):
         frames = values.to(at_least_float32(values.dtype))
         sums = frames.new_zeros(layout.batch_size, frames.shape[1])

@@ -1,6 +1,6 @@
-"""One LSTM or GRU layer over packed items."""
+"""One recurrent layer over packed items."""
 
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,38 +22,49 @@ from harken.ops.steps import steps_of
 _SHUT = 10_000
 
 
-def recur(x: Packed, layer: nn.LSTM | nn.GRU, state: Tensor | None = None) -> tuple[Packed, Tensor]:
+def recur(x: Packed, layer: nn.RNNBase, state: Tensor | None = None) -> tuple[Packed, Tensor]:
     """Run a one-layer, batch-first module on each item alone.
 
     Returns the outputs, directions side by side, and the final state. A state is
-    ``[parts, directions, batch, hidden]``: an LSTM's parts are its output and its cell, and a GRU
-    has one. An empty item keeps its state.
+    ``[parts, directions, batch, hidden]``: an LSTM's parts are its output and its cell, and the
+    others have one. An empty item keeps its state.
     """
     layout, lstm = x.layout, isinstance(layer, nn.LSTM)
-    names = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
     ends = ("", "_reverse") if layer.bidirectional else ("",)
-    weights = [getattr(layer, name + end) for end in ends for name in names]
+    weights = [weight for end in ends for weight in _weights(layer, end)]
     zeros = state is None
     if state is None:
         state = x.values.new_zeros(1 + lstm, len(ends), layout.batch_size, layer.hidden_size)
     if is_exporting():
-        return _recur_traced(x, weights, state)
+        return _recur_traced(x, weights, state, layer.mode)
     if torch.compiler.is_compiling():  # PyTorch compiles no recurrent kernel.
         return torch.compiler.disable(recur)(x, layer, state)
-    _check(x, weights, state, 1 + lstm)
+    _check(x, weights, state, layer.mode)
+    if isinstance(layer, nn.RNN):
+        if not layout.total:
+            return x.with_values(F.linear(x.values, torch.cat(weights[::4]))), state
+        return _recur_packed(x, weights, state, layer.mode)
     if layout.total and cpu.takes(x.values, state, *weights):
         # Autocast lowers the type of PyTorch's LSTM, but not of its GRU.
         dtype = autocast_dtype(x.values) if lstm else x.values.dtype
         return recur_fused(x, weights, state, _recur_plain, dtype)
     if layout.total and x.values.is_cuda:
-        return _recur_packed(x, weights, state)
+        return _recur_packed(x, weights, state, layer.mode)
     return _recur_plain(x, weights, state, zeros)
 
 
-def _check(x: Packed, weights: list[Tensor], state: Tensor, parts: int) -> None:
+def _weights(layer: nn.RNNBase, direction: str) -> list[Tensor]:
+    weights = [getattr(layer, f"weight_{side}_l0{direction}") for side in ("ih", "hh")]
+    if layer.bias:
+        return weights + [getattr(layer, f"bias_{side}_l0{direction}") for side in ("ih", "hh")]
+    return weights + [weight.new_zeros(len(weight)) for weight in weights]
+
+
+def _check(x: Packed, weights: list[Tensor], state: Tensor, mode: str) -> None:
     """Neither harken's kernel nor PyTorch's checks all of these."""
     hidden, sides, layout = weights[1].shape[-1], len(weights) // 4, x.layout
-    gates, width = (2 + parts) * hidden, weights[0].shape[-1]
+    gates, parts = {"LSTM": 4, "GRU": 3}.get(mode, 1) * hidden, 1 + (mode == "LSTM")
+    width = weights[0].shape[-1]
     shapes = [(sum(layout.sizes), width), (parts, sides, layout.batch_size, hidden)]
     shapes += [(gates, width), (gates, hidden), (gates,), (gates,)] * sides
     given = [tuple(t.shape) for t in (x.values, state, *weights)]
@@ -66,7 +77,7 @@ def _recur_plain(
 ) -> tuple[Packed, Tensor]:
     # On the padded grid, an LSTM that reads backwards can carry only zeros through the padding.
     if x.layout.total and state.shape[:2] == (2, 2) and not zeros:
-        return _recur_packed(x, weights, state)
+        return _recur_packed(x, weights, state, "LSTM")
 
     def run(x: Packed, states: Packed) -> list[Packed]:
         y, final = _recur_padded(x, weights, states.values.movedim(0, 2))
@@ -108,7 +119,9 @@ def _recur_padded(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Pack
     return Packed(layout.unpad(y), layout), torch.stack([last, cell])
 
 
-def _recur_packed(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
+def _recur_packed(
+    x: Packed, weights: list[Tensor], state: Tensor, mode: str
+) -> tuple[Packed, Tensor]:
     """PyTorch's own packed form, which reaches cuDNN. Empty items stay out of it."""
     steps, lstm = steps_of(x.layout), len(state) == 2
     counts = torch.tensor(steps.counts, device="cpu")
@@ -116,7 +129,7 @@ def _recur_packed(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Pack
     ranked = state.index_select(2, steps.ranked)
     first = ranked[:, :, : steps.counts[0]].contiguous()
     options = True, 1, 0.0, torch.is_grad_enabled(), len(weights) == 8
-    run: Any = torch.lstm if lstm else torch.gru
+    run = getattr(torch, mode.lower())
     y, *last = run(frames, counts, first.unbind() if lstm else first[0], weights, *options)
     final = torch.cat([torch.stack(last), ranked[:, :, steps.counts[0] :]], dim=2).index_select(
         2, steps.ranks
@@ -124,29 +137,33 @@ def _recur_packed(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Pack
     return x.with_values(y.index_select(0, steps.cells[0])), final
 
 
-def _recur_traced(x: Packed, weights: list[Tensor], state: Tensor) -> tuple[Packed, Tensor]:
+def _recur_traced(
+    x: Packed, weights: list[Tensor], state: Tensor, mode: str
+) -> tuple[Packed, Tensor]:
     """Under export PyTorch's kernels would fix the length, so the loop is spelled out."""
     layout, outputs, finals = x.layout, [], []
-    mirrored = (layout.offsets + layout.lengths - 1)[layout.items] - layout.positions
+    mirrored = layout.reversed_rows
     for side in range(state.shape[1]):
         weight, recurrent, bias, recurrent_bias = weights[4 * side : 4 * side + 4]
         inputs = x.with_values(F.linear(x.values[mirrored] if side else x.values, weight, bias))
         first = tuple(part.clone() for part in state[:, side])
-        steps = scan(_step, inputs, first, (recurrent, recurrent_bias))
+        steps = scan(partial(_step, mode), inputs, first, (recurrent, recurrent_bias))
         outputs.append(steps[0].values[mirrored] if side else steps[0].values)
         finals.append(torch.stack([pool(part, "last") for part in steps]))
     final = torch.where(layout.lengths[:, None] > 0, torch.stack(finals, dim=1), state)
     return x.with_values(torch.cat(outputs, dim=1)), final
 
 
-def _step(inputs: Tensor, state: State, weights: State) -> tuple[State, State]:
-    echoes = F.linear(state[0], *weights)
-    if len(state) == 2:
-        admit, keep, candidate, emit = (inputs + echoes).chunk(4, 1)
+def _step(mode: str, inputs: Tensor, state: State, weights: State) -> tuple[State, State]:
+    recurrent = F.linear(state[0], *weights)
+    if mode.startswith("RNN"):
+        state = ((torch.tanh if mode == "RNN_TANH" else torch.relu)(inputs + recurrent),)
+    elif mode == "LSTM":
+        admit, keep, candidate, emit = (inputs + recurrent).chunk(4, 1)
         cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
         state = emit.sigmoid() * cell.tanh(), cell
     else:
-        reset, update, _ = (inputs + echoes).sigmoid().chunk(3, 1)
-        candidate = (inputs.chunk(3, 1)[2] + reset * echoes.chunk(3, 1)[2]).tanh()
+        reset, update, _ = (inputs + recurrent).sigmoid().chunk(3, 1)
+        candidate = (inputs.chunk(3, 1)[2] + reset * recurrent.chunk(3, 1)[2]).tanh()
         state = (candidate + update * (state[0] - candidate),)
     return state, state

@@ -17,6 +17,9 @@ from harken.ops.dispatch import at_least_float32
 from harken.runtime.grouped import in_groups
 from harken.runtime.modes import eval_view
 
+# Two factors of at least exp(-_RANGE) stay clear of float32's subnormals, which are slow.
+_RANGE = 43.0
+
 
 class Scoring(Protocol):
     """A scorer's state during one search."""
@@ -148,6 +151,7 @@ class _CTCPrefixes:
         self._in_token = torch.full_like(self._in_blank, -math.inf)
         self._last = self._lengths.new_full(self._in_blank.shape[:2], -1)
         self._so_far, self._started = torch.zeros_like(self._in_blank[..., :1]), False
+        self._chances: Tensor | None = None
 
     def step(self, tokens: Tensor, candidates: Tensor, grown: Tensor | None = None) -> Tensor:
         if (device := tokens.device) != self._scores.device:
@@ -156,7 +160,8 @@ class _CTCPrefixes:
         if self._started:
             self._extend(tokens, grown)
         self._started = True
-        _, totals = self._enter(candidates)
+        many = candidates.shape[2] > self._scores.shape[1]
+        totals = self._enter_all(candidates) if many else self._enter(candidates)[1]
         ends = self._lengths[:, None, None]
         spelled = self._in_blank.logaddexp(self._in_token).take_along_dim(ends, 2)
         totals = totals.masked_fill(candidates == self._blank, -math.inf)
@@ -170,6 +175,7 @@ class _CTCPrefixes:
             rows = integers(items, parents.device)
             self._scores, self._lengths = self._scores[rows], self._lengths[rows]
             self._real = self._real[rows]
+            self._chances = None if self._chances is None else self._chances[rows]
         index = rows[:, None], parents
         self._in_blank, self._in_token = self._in_blank[index], self._in_token[index]
         self._last, self._so_far = self._last[index], self._so_far[index]
@@ -181,6 +187,21 @@ class _CTCPrefixes:
         before = torch.where(repeats, self._in_blank[:, :, None, :-1], either[:, :, None, :-1])
         entering = torch.where(self._real[:, None, None], before + self._of(tokens), -math.inf)
         return entering, entering.logsumexp(-1)
+
+    def _enter_all(self, tokens: Tensor) -> Tensor:
+        """The sums of `_enter` for a whole vocabulary, as one product of probabilities."""
+        if self._chances is None:
+            chances = (self._scores.clamp(min=-2 * _RANGE) + _RANGE).exp()
+            self._chances = chances.masked_fill(~self._real[:, None], 0)
+        before = self._in_blank.logaddexp(self._in_token)[..., :-1]
+        before = before.masked_fill(~self._real[:, None], -math.inf)
+        top = F.pad(before, (1, 0), value=-math.inf).amax(-1, keepdim=True)
+        weights = (before - top).nan_to_num(0).clamp(min=-_RANGE).exp().to(self._chances.dtype)
+        sums = (weights @ self._chances.mT).log()
+        known = tokens < sums.shape[2]
+        totals = sums.gather(2, tokens * known).masked_fill(~known, -1e4) + (top - _RANGE)
+        last = self._last[..., None]
+        return torch.where(tokens == last, self._enter(last.clamp(min=0))[1], totals)
 
     def _extend(self, tokens: Tensor, grown: Tensor | None) -> None:
         """Append the tokens, and find the log-probability of everything that begins so."""

@@ -63,7 +63,7 @@ def check_not_nan(scores: Iterable[float]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """The settings of a search, which `SequenceToSequence.generate` describes."""
+    """Settings that `SequenceToSequence.generate` and `AttentionRecognizer` describe."""
 
     bos: int
     eos: int
@@ -73,6 +73,9 @@ class Search:
     length_penalty: float = 1.0
     temperature: float = 1.0
     scorers: Sequence[Scorer] = ()
+    eos_threshold: float | None = None
+    early_stopping: bool = False
+    score_all_tokens: bool = False
 
     def __post_init__(self) -> None:
         check_counts(bos=self.bos, eos=self.eos, min_length=self.min_length, minimum=0)
@@ -83,9 +86,12 @@ class Search:
             )
 
     @torch.no_grad()
-    def run(self, decoding: Decoding, max_lengths: Sequence[int]) -> list[list[Hypothesis]]:
+    def run(
+        self, decoding: Decoding, max_lengths: Sequence[int], min_lengths: Sequence[int] = ()
+    ) -> list[list[Hypothesis]]:
         """Return each item's best hypotheses, best first. An item that is done leaves the batch."""
-        results = [_Item(limit, [[]] * self.beams) for limit in max_lengths]
+        limits = zip(min_lengths or [self.min_length] * len(max_lengths), max_lengths, strict=True)
+        results = [_Item(least, most, [[]] * self.beams) for least, most in limits]
         items, device = results, decoding.memory.values.device
         fusion = Fusion(self.scorers, decoding.memory, self.beams)
         tokens = torch.full((len(items), self.beams), self.bos, device=device)
@@ -99,6 +105,12 @@ class Search:
             scores, best = totals[..., 1:].flatten(1).topk(self.beams)
             tokens = candidates[..., 1:].flatten(1).gather(1, best)
             parents = best // (candidates.shape[2] - 1)
+            if self.early_stopping:
+                # An ending that is among the best takes a beam from the others.
+                may_end = integers([length >= item.least for item in items], device)[:, None]
+                totals[..., 0].masked_fill_(may_end == 0, -math.inf)
+                cut = torch.cat([totals[..., 0], scores], 1).topk(self.beams).values[:, -1:]
+                scores = scores.masked_fill(scores < cut, -math.inf)
             # The step's one wait for the device. Floats hold these integers exactly.
             report = torch.stack(
                 [t.to(totals.dtype) for t in (totals[..., 0], scores, parents, tokens)], 1
@@ -127,9 +139,15 @@ class Search:
             raise ValueError(f"eos must be one of the {vocab_size} tokens, got {self.eos}")
         scores = log_probabilities(logits, self.temperature)
         ending = scores[..., self.eos, None].clone()
+        if self.eos_threshold is not None:
+            ending.masked_fill_(ending <= self.eos_threshold * scores.amax(-1, True), -math.inf)
         scores[..., self.eos] = -math.inf
-        wanted = max(2 * self.beams, 16) if fusion else self.beams
-        gains, candidates = scores.topk(min(wanted, vocab_size - 1))
+        if fusion and self.score_all_tokens:
+            gains = scores
+            candidates = torch.arange(vocab_size, device=scores.device).expand(scores.shape)
+        else:
+            wanted = max(2 * self.beams, 16) if fusion else self.beams
+            gains, candidates = scores.topk(min(wanted, vocab_size - 1))
         gains, candidates = (
             torch.cat([ending, gains], -1),
             F.pad(candidates, (1, 0), value=self.eos),
@@ -151,19 +169,21 @@ class Search:
         """Take one item's step, and say whether it goes on."""
         check_not_nan(endings + scores)
         last, divisor = length >= item.limit, (length + 1) ** self.length_penalty
-        if length >= self.min_length or last:
-            # An ending competes for the beam like any other candidate.
-            cut = sorted(endings + scores)[-self.beams]
-            item.ended += [
-                Hypothesis(prefix, score / divisor, truncated=score < cut)
-                for prefix, score in zip(item.prefixes, endings, strict=True)
-                if score > -math.inf and (last or score >= cut)
-            ]
-            item.ended.sort(key=lambda hypothesis: -hypothesis.score)
-            del item.ended[self.beams :]
+        # An ending competes for the beam like any other candidate.
+        cut = sorted(endings + scores)[-self.beams]
+        ends = [
+            Hypothesis(prefix, score / divisor, truncated=score < cut)
+            for prefix, score in zip(item.prefixes, endings, strict=True)
+            if score > -math.inf and (last or (score >= cut and length >= item.least))
+        ]
+        if last and self.early_stopping and scores[0] > -math.inf:
+            # Whatever token comes next stands for the end.
+            ends.append(Hypothesis(item.prefixes[parents[0]], scores[0] / divisor, truncated=True))
+        item.ended = sorted(item.ended + ends, key=lambda found: -found.score)[: self.beams]
         item.prefixes = [[*item.prefixes[p], t] for p, t in zip(parents, tokens, strict=True)]
-        to_beat = item.ended[-1].score if len(item.ended) == self.beams else -math.inf
-        return not last and scores[0] / divisor > to_beat
+        if len(item.ended) < self.beams:
+            return not last and scores[0] > -math.inf
+        return not (last or self.early_stopping) and scores[0] / divisor > item.ended[-1].score
 
 
 def _filling_gaps(indices: list[int]) -> list[int]:
@@ -174,6 +194,7 @@ def _filling_gaps(indices: list[int]) -> list[int]:
 
 @dataclass
 class _Item:
+    least: int
     limit: int
     prefixes: list[list[int]]
     ended: list[Hypothesis] = field(default_factory=list)

@@ -16,7 +16,7 @@ from harken.core.errors import Unsupported
 from harken.core.layout import Layout
 from harken.core.module import Module, ResizingModule, SequenceModule, own_windows
 from harken.core.packed import Packed, as_packed, pack
-from harken.core.parts import total_stride
+from harken.core.parts import frame_period, total_stride
 from harken.core.recorder import original
 from harken.core.window import Window
 from harken.runtime.modes import eval_view
@@ -53,7 +53,7 @@ class Stream:
         self.names = {original(part): name for name, part in module.named_modules()}
         self._parts = list(module.modules())
         windows = [window] if window else list(_windows(module))
-        self.chunk = total_stride(module) * math.lcm(*(w.chunk for w in windows))
+        self.chunk = _step_size(module, windows)
         self.latency = self.chunk - 1
         self._has_tail = any(getattr(part, "has_tail", False) for part in self.names)
         self._states: list[ItemState | None] | None = None
@@ -182,7 +182,10 @@ class Stream:
         frames = as_packed(x, None)
         y, states, batch = self._step(frames, self._states, final, self._batch)
         if isinstance(x, Tensor) and not y.layout.uniform:
-            raise ValueError("these streams have come apart, so push Packed frames")
+            raise ValueError(
+                "the items have received different numbers of frames, so the output cannot be one "
+                "tensor. Push harken.pack(...)"
+            )
         none = frames.values.new_empty(len(frames), 0, *frames.values.shape[1:])
         self._states, self._batch = states, batch
         self._last = none if isinstance(x, Tensor) else pack(none)
@@ -216,7 +219,7 @@ class Stream:
                 reason = "it does not map frames to frames. Stream the encoder inside it"
                 raise Unsupported(f"cannot stream {self._describe(module)}: {reason}")
             windows = [window] if window else _windows(module)
-            size = total_stride(module) * math.lcm(*(w.chunk for w in windows))
+            size = _step_size(module, windows)
             if (x := module.example_input(2 * size)) is not None:
                 return self._try(module, x, context)
         for child in module.children():
@@ -274,6 +277,10 @@ def _are_same(states: Any, given: list[ItemState]) -> bool:
         and all(map(is_, a.values(), b.values(), strict=True))
         for a, b in zip(states, given, strict=True)
     )
+
+
+def _step_size(module: nn.Module, windows: Iterable[Window]) -> int:
+    return total_stride(module) * math.lcm(frame_period(module), *(w.chunk for w in windows))
 
 
 def _windows(module: nn.Module) -> Iterator[Window]:

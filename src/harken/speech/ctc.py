@@ -18,10 +18,11 @@ class CTCRecognizer(CTCModel, FrameRecognizer):
     """A `CTCModel` on samples, with its tokenizer and `transcribe`.
 
     Args:
-        frontend, encoder, vocab_size: As for `CTCModel`. The front end takes samples.
+        frontend, encoder, vocab_size, dim: As for `CTCModel`. The front end takes samples.
         tokenizer: One of ``tokenizers`` or a ``SentencePieceProcessor``, with the model's indices.
         sample_rate: In hertz.
         blank: The blank's index.
+        beams: Hypotheses in the search of `transcribe`.
     """
 
     _phrase_beams = 8
@@ -35,11 +36,14 @@ class CTCRecognizer(CTCModel, FrameRecognizer):
         tokenizer: Any,
         sample_rate: int = 16_000,
         blank: int = 0,
+        beams: int = 1,
+        dim: int | None = None,
     ) -> None:
-        super().__init__(frontend=frontend, encoder=encoder, vocab_size=vocab_size)
-        check_counts(sample_rate=sample_rate)
+        super().__init__(frontend=frontend, encoder=encoder, vocab_size=vocab_size, dim=dim)
+        check_counts(sample_rate=sample_rate, beams=beams)
         check_counts(blank=blank, minimum=0)
         self.tokenizer, self.sample_rate, self.blank = compiled(tokenizer), sample_rate, blank
+        self.beams = beams
 
     def _hear(self, frames: Packed, settings: Settings) -> list[Hypothesis]:
         logits, beams, scorers = frames.map(self.head), settings.beams, settings.scorers

@@ -1,23 +1,33 @@
-"""Log-mel features, and their augmentation."""
+"""Log-mel features."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from harken import ops
-from harken.core.checks import check_counts, check_limit, check_probabilities, describe
+from harken.core.checks import check_counts, check_limit, describe
 from harken.core.context import Context
 from harken.core.errors import Unsupported
 from harken.core.groups import length_groups, map_groups
-from harken.core.layout import Layout
-from harken.core.module import ResizingModule, SequenceModule
+from harken.core.module import ResizingModule
 from harken.core.packed import Packed
 from harken.ops.dispatch import at_least_float32, no_autocast, rounds_products, table_like
+from harken.speech.augmentation import SpecAugment  # noqa: F401 (pickles of 0.1 look here)
 
 # The Fourier basis has about as many numbers as the square of this.
 _MAX_FFT_SIZE, _MAX_MELS = 8192, 2048
+
+
+class Framing(NamedTuple):
+    """The samples that a frame has before its own hop, and the frames of so many samples."""
+
+    before: int
+    count: Callable[[Any], Any]
 
 
 class LogMel(ResizingModule):
@@ -77,7 +87,8 @@ class LogMel(ResizingModule):
         self.floor, self.center, self.preemphasis = floor, center, preemphasis
         # Not buffers, which half() would round.
         with torch.device("cpu"):
-            self._basis = _fourier_basis(length, fft_size, periodic).float()
+            window = torch.hann_window(length, periodic, dtype=torch.float64)
+            self._basis = fourier_basis(window, fft_size)
             self._filters = _mel_filters(sample_rate, fft_size, num_mels).float()
 
     def example_input(self, length: int) -> Tensor:
@@ -89,24 +100,19 @@ class LogMel(ResizingModule):
                 f"samples must be floats, [batch, time], but each is {describe(x.values[:1])}. "
                 "Mix the channels, and divide 16-bit integers by 32768"
             )
-        if self.center and not self.delay:
-            context.require_offline("LogMel(center=True)")
-            if context.window.right == 0:
-                raise Unsupported(
-                    f"LogMel(center=True) reads samples after each frame, which {context.window} "
-                    "hides. Use the default framing"
-                )
+        framing = self._framing(context)
         # Whole hops of history keep the frames where they are offline.
-        reach = self._before + self.stride if self.delay else self.frame_length
+        reach = framing.before + self.stride if self.delay else self.frame_length
         samples = context.with_history(self, x, reach // self.stride * self.stride)
         if self.delay:
             samples = context.with_tail(self, self._emphasized(samples))
             x = x if context.state is None else context.with_tail(self, x)
         groups = length_groups(samples.layout, overhead=512 * self.stride)
         if groups is None:
-            frames, rows = (y := self._frames(samples)[0]).values, y.layout
+            frames, rows = (y := self._frames(framing, samples)[0]).values, y.layout
         else:
-            (frames,), rows = map_groups(self._frames, groups, samples), self._rows(samples.layout)
+            (frames,) = map_groups(partial(self._frames, framing), groups, samples)
+            rows = samples.layout.resized(framing.count)
         # TF32 would put errors of up to 0.6 into the logarithms of faint bands.
         frames = frames.double() if rounds_products(frames.device.type) else frames
         with no_autocast(frames.device):
@@ -114,44 +120,51 @@ class LogMel(ResizingModule):
                 ops.linear(frames, table_like(self._basis, frames)).square().chunk(2, 1)
             )
             power = ops.linear(real + imaginary, table_like(self._filters, frames))
-        y = Packed((power + self.floor).log().to(x.values.dtype), rows)
-        y = y if context.state is None else context.without_history(y, self._rows(x.layout))
+        y = Packed(power, rows)
+        if context.state is not None:
+            y = context.without_history(y, x.layout.resized(framing.count))
+        y = y.with_values(self._levels(y, context).to(x.values.dtype))
         return y.map(lambda v: v.masked_fill(y.layout.times[:, None] == 0, 0)) if self.delay else y
 
-    @property
-    def _before(self) -> int:
-        """The samples that a frame has before its own hop."""
-        centred = self.frame_length // 2 + self.delay * self.stride
-        return centred if self.center else self.frame_length - self.stride
+    def _framing(self, context: Context) -> Framing:
+        hop, length = self.stride, self.frame_length
+        if self.delay or not self.center:
+            before = length // 2 + hop if self.delay else length - hop
+            return Framing(before, lambda n: (n + hop - 1) // hop)
+        context.require_offline("LogMel(center=True)")
+        if context.window.right == 0:
+            raise Unsupported(
+                f"LogMel(center=True) reads samples after each frame, which {context.window} "
+                "hides. Use the default framing"
+            )
+        return Framing(length // 2, lambda n: n // hop)
+
+    def _levels(self, power: Packed, context: Context) -> Tensor:
+        return (power.values + self.floor).log()
 
     def _emphasized(self, x: Packed) -> Packed:
         samples = x.values.to(at_least_float32(x.values.dtype))
         before = F.pad(samples, (1, 0))[:-1].masked_fill(x.layout.positions == 0, 0)
         return x.with_values(samples - self.preemphasis * before)
 
-    def _rows(self, samples: Layout) -> Layout:
-        hop, extra = self.stride, 0 if self.center and not self.delay else self.stride - 1
-        return samples.resized(lambda length: (length + extra) // hop)
-
-    def _frames(self, samples: Packed) -> list[Packed]:
+    def _frames(self, framing: Framing, samples: Packed) -> list[Packed]:
         """The samples under each window."""
         hop, length, layout = self.stride, self.frame_length, samples.layout
         grid = layout.pad(samples.values.to(at_least_float32(samples.values.dtype)))
         if self.preemphasis and not self.delay:
             grid = (grid - self.preemphasis * F.pad(grid, (1, 0))[:, :-1]) * layout.real
-        grid = F.pad(grid, (self._before, length + 2 * hop))
-        rows, frames = self._rows(layout), grid.unfold(1, length, hop)
+        grid = F.pad(grid, (framing.before, length + 2 * hop))
+        rows, frames = layout.resized(framing.count), grid.unfold(1, length, hop)
         return [
             Packed(rows.unpad(frames) if rows.uniform else frames[rows.items, rows.positions], rows)
         ]
 
 
-def _fourier_basis(length: int, fft_size: int, periodic: bool) -> Tensor:
+def fourier_basis(window: Tensor, fft_size: int) -> Tensor:
     """An FFT would be faster, but a product exports, and rounds there as it does here."""
-    bins, times = (torch.arange(n, dtype=torch.float64) for n in (fft_size // 2 + 1, length))
+    bins, times = (torch.arange(n, dtype=torch.float64) for n in (fft_size // 2 + 1, len(window)))
     angles = bins[:, None] * times * (2 * math.pi / fft_size)
-    window = torch.hann_window(length, periodic, dtype=torch.float64)
-    return torch.cat([angles.cos(), angles.sin()]) * window
+    return (torch.cat([angles.cos(), angles.sin()]) * window).float()
 
 
 def _mel_filters(sample_rate: int, fft_size: int, count: int) -> Tensor:
@@ -164,54 +177,3 @@ def _mel_filters(sample_rate: int, fft_size: int, count: int) -> Tensor:
     low, middle, high = edges[:-2], edges[1:-1], edges[2:]
     slopes = torch.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle))
     return slopes.clamp(min=0) * 2 / (high - low)
-
-
-class SpecAugment(SequenceModule):
-    """In training, zero random bands and spans within each item's length (Park et al., 2019).
-
-    Args:
-        bands, band_width: How many bands of features, and the most features in each.
-        spans, span_width: How many spans of frames, and the most frames in each.
-        span_share: The largest part of an item that one span covers.
-
-    >>> SpecAugment()(torch.ones(2, 100, 80), [100, 40]).shape
-    torch.Size([2, 100, 80])
-    """
-
-    def __init__(
-        self,
-        *,
-        bands: int = 2,
-        band_width: int = 27,
-        spans: int = 2,
-        span_width: int = 100,
-        span_share: float = 0.1,
-    ) -> None:
-        super().__init__()
-        check_counts(bands=bands, band_width=band_width, minimum=0)
-        check_counts(spans=spans, span_width=span_width, minimum=0)
-        check_probabilities(span_share=span_share)
-        self.bands, self.band_width = bands, band_width
-        self.spans, self.span_width, self.span_share = spans, span_width, span_share
-
-    def compute(self, x: Packed, context: Context) -> Packed:
-        if not self.training:
-            return x
-        layout, dim = x.layout, x.values.shape[1]
-        sizes = torch.full_like(layout.lengths, dim)
-        first, stop = _intervals(sizes, sizes.clamp(max=self.band_width), self.bands)
-        features = torch.arange(dim, device=layout.device)
-        bands = ((first[..., None] <= features) & (features < stop[..., None])).any(1)
-        widest = (layout.lengths * self.span_share).long().clamp(max=self.span_width)
-        first, stop = (t[layout.items] for t in _intervals(layout.lengths, widest, self.spans))
-        times = layout.positions[:, None]
-        spans = ((first <= times) & (times < stop)).any(1, keepdim=True)
-        return x.with_values(x.values.masked_fill(bands[layout.items] | spans, 0))
-
-
-def _intervals(sizes: Tensor, widest: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Draw ``[batch, count]`` intervals that lie within ``sizes``."""
-    draws = torch.rand(2, len(sizes), count, device=sizes.device)
-    widths = (draws[0] * (widest[:, None] + 1)).long()
-    firsts = (draws[1] * (sizes[:, None] - widths + 1)).long()
-    return firsts, firsts + widths

@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     """The keywords of `Recognizer.transcribe_each`."""
 
     phrases: Iterable[str] | PhraseScorer
-    vad: bool
+    vad: bool | None
     language: str | None
     task: Task | None
     beams: int | None
@@ -89,11 +89,13 @@ class Recognizer(nn.Module):
     Attributes:
         tokenizer: One of ``tokenizers``, which encodes and decodes.
         phrase_weight: That of the `PhraseScorer` for a call's ``phrases``.
+        vad: Whether a call that does not say gives the model only the speech.
     """
 
     sample_rate: int
     tokenizer: Any
     phrase_weight = 1.0
+    vad = True
 
     def transcribe(
         self,
@@ -129,7 +131,7 @@ class Recognizer(nn.Module):
         recordings: Audio | Iterable[Audio],
         *,
         phrases: Iterable[str] | PhraseScorer = (),
-        vad: bool = True,
+        vad: bool | None = None,
         language: str | None = None,
         task: Task | None = None,
         beams: int | None = None,
@@ -143,10 +145,11 @@ class Recognizer(nn.Module):
         Args:
             recordings: What `read_audio` takes, one or many.
             phrases: Words and phrases to favour, which come out in this spelling.
-            vad: Give the model only the speech, at a usual level. With False it hears all as it is.
+            vad: Give the model only the speech, at a usual level. With False it hears all as it
+                is. By default the model's ``vad``.
             language: Whisper's code for it, such as ``"de"``; by default each part's is detected.
             task: With ``"translate"``, Whisper writes English.
-            beams: Hypotheses in the search; by default one, and with phrases a few.
+            beams: Hypotheses in the search; by default the model's, and with phrases a few.
             track, channel: As for `read_audio`.
             batch_seconds: The sound in one batch, which bounds the memory.
             progress: Is told the seconds of speech in each batch that is done.
@@ -159,6 +162,7 @@ class Recognizer(nn.Module):
         settings = self.settings_for(language, task, beams, [scorer] if scorer is not None else [])
         if batch_seconds is not None and not batch_seconds > 0:
             raise ValueError(f"batch_seconds must be positive, got {batch_seconds}")
+        vad = self.vad if vad is None else vad
         rate, limits = self.sample_rate, self.limits(settings.beams)
         budget = limits.budget if batch_seconds is None else batch_seconds * rate
         jobs: deque[Job] = deque()

@@ -1,14 +1,14 @@
 """A model as JSON: how to build it, and what has been changed in it since."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import nn
 
-from harken.blocks.stack import CrossStack, Stack
+from harken.blocks.stack import CrossStack, ResizingStack, Stack
 from harken.core.checks import describe
 from harken.core.errors import Unsupported
 from harken.core.module import Configured
@@ -34,21 +34,29 @@ _TORCH = (
     *(nn.LSTMCell, nn.LayerNorm, nn.Linear, nn.LogSoftmax, nn.PReLU, nn.RMSNorm, nn.RNNCell),
     *(nn.CELU, nn.ELU, nn.GELU, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity, nn.Mish),
     *(nn.LeakyReLU, nn.ReLU, nn.ReLU6, nn.SELU, nn.SiLU, nn.Sigmoid, nn.Softmax, nn.Softplus),
-    *(nn.Tanh, *_CONTAINERS),
+    *(nn.RNN, nn.Tanh, *_CONTAINERS),
 )
 # These take *args, and hand them to a base class.
-_SIGNATURES: dict[type, type] = {nn.LSTM: nn.RNNBase, nn.GRU: nn.RNNBase, FixedBatchNorm: BatchNorm}
+_SIGNATURES: dict[type, type] = {
+    nn.LSTM: nn.RNNBase,
+    nn.GRU: nn.RNNBase,
+    nn.RNN: nn.RNNBase,
+    FixedBatchNorm: BatchNorm,
+}
 
 
 def description_of(model: nn.Module) -> Json:
     """Raises `Unsupported` if building from the result would not give the same model."""
+    classes = list(dict.fromkeys(type(part) for part in _users_parts(model)))
     description: Json = {"module": _encode(model), "replaced": {}, "settings": {}}
     tokenizer = getattr(model, "tokenizer", None)
 
     def rebuilt(module: nn.Module) -> nn.Module:
         try:
-            return _build(_encode(module), lambda: tokenizer)
-        except (TypeError, ValueError) as error:
+            return _build(_encode(module), lambda: tokenizer, classes)
+        except Unsupported:
+            raise
+        except Exception as error:  # A user's constructor may raise anything without data.
             raise Unsupported(
                 f"its {type(module).__name__} cannot be built again: {error}"
             ) from None
@@ -58,6 +66,8 @@ def description_of(model: nn.Module) -> Json:
             raise Unsupported(
                 f"the weights of its {type(live).__name__} have been changed in shape"
             )
+        if _is_users(type(live)):
+            _check_attributes(built, live)
         ours, theirs = _settings(built), _settings(live)
         if changed := {k: v for k, v in theirs.items() if ours.get(k) != v}:
             if any(callable(value) for value in changed.values()):
@@ -73,7 +83,29 @@ def description_of(model: nn.Module) -> Json:
                 compare(place, first, second)
 
     compare("", rebuilt(model), model)
+    if classes:
+        description["classes"] = sorted(kind.__name__ for kind in classes)
     return description
+
+
+def _is_users(kind: type) -> bool:
+    return not kind.__module__.startswith(("harken.", "torch."))
+
+
+def _users_parts(model: nn.Module) -> list[nn.Module]:
+    return [part for part in model.modules() if _is_users(type(part))]
+
+
+def _check_attributes(built: nn.Module, live: nn.Module) -> None:
+    """A user's class may keep anything. What the folder does not hold, building must give."""
+    unsaved = dict(live.named_buffers(recurse=False)).keys() - live.state_dict().keys()
+    for name in vars(live).keys() - vars(nn.Module()).keys() - {"arguments"} | unsaved:
+        value, again = getattr(live, name), getattr(built, name, ...)
+        if not ((_is_plain(value) and (_is_setting(name) or value == again)) or value is again):
+            raise Unsupported(
+                f"{type(live).__name__}.{name} is no setting and not in the state_dict, and "
+                "building the module again would not give it"
+            )
 
 
 def unwrapped(model: Any) -> Any:
@@ -89,14 +121,14 @@ def plain_name(name: str) -> str:
     return name.replace(COMPILED_PREFIX, "")
 
 
-def build(description: Json, tokenizer: Callable[[], Any]) -> nn.Module:
-    """The model on the meta device. Only harken's and some of PyTorch's classes can be named."""
-    model = _build(description["module"], tokenizer)
+def build(description: Json, tokenizer: Callable[[], Any], classes: Sequence[type]) -> nn.Module:
+    """The model on the meta device, of harken's classes, some of PyTorch's and ``classes``."""
+    model = _build(description["module"], tokenizer, classes)
     for path, part in description["replaced"].items():
         parent, _, name = path.rpartition(".")
-        setattr(model.get_submodule(parent), name, _build(part, tokenizer))
+        setattr(model.get_submodule(parent), name, _build(part, tokenizer, classes))
     for path, settings in description["settings"].items():
-        values = {k: _build(v, tokenizer) for k, v in settings.items()}
+        values = {k: _build(v, tokenizer, classes) for k, v in settings.items()}
         if not all(_is_setting(k) and _is_plain(v) for k, v in values.items()):
             raise ValueError(f"the settings of {path!r} must be plain, public attributes")
         vars(model.get_submodule(path)).update(values)
@@ -118,6 +150,8 @@ def _classes() -> dict[str, type]:
 def _name(kind: type) -> str:
     if kind in _TORCH:
         return f"torch.nn.{kind.__name__}"
+    if _is_users(kind) and issubclass(kind, nn.Module):
+        return f"user.{kind.__name__}"
     if not kind.__module__.startswith("harken.") or kind.__name__.startswith("_"):
         raise Unsupported(f"it holds a {kind.__qualname__}, which is not one of harken's classes")
     return kind.__name__
@@ -129,11 +163,18 @@ def _arguments(module: nn.Module) -> Json:
     if isinstance(module, Configured):
         given = {k: v for k, v in module.arguments.items() if v is not ...}
         given = {k: v for k, v in given.items() if isinstance(v, nn.Module) or not callable(v)}
-        if kind in (Stack, CrossStack):
+        if kind in (Stack, CrossStack, ResizingStack):
             given["blocks"] = list(child_slots(module.get_submodule("blocks")).values())
         return given
     names = inspect.signature(_SIGNATURES.get(kind, kind)).parameters.keys() - {"mode"}
     found = {name: getattr(module, name) for name in sorted(names) if hasattr(module, name)}
+    if kind is nn.RNN:
+        found["nonlinearity"] = module.nonlinearity
+    if _is_users(kind) and (lost := names - found.keys()):
+        raise Unsupported(
+            f"its {kind.__name__} keeps no attribute for the arguments {sorted(lost)}. "
+            "Keep them, or derive it from one of harken's base classes"
+        )
     if "bias" in found and "bias" in parameter_slots(module):
         found["bias"] = found["bias"] is not None
     return found
@@ -198,8 +239,10 @@ def _encode(value: Any) -> Any:
     return {"class": name, "arguments": {k: _encode(v) for k, v in _arguments(value).items()}}
 
 
-def _build(value: Any, tokenizer: Callable[[], Any]) -> Any:
-    classes = _classes()
+def _build(value: Any, tokenizer: Callable[[], Any], users: Sequence[type]) -> Any:
+    classes = _classes() | {f"user.{kind.__name__}": kind for kind in users}
+    if len({kind.__name__ for kind in users}) < len(set(users)):
+        raise Unsupported(f"two of its classes have one name: {[k.__name__ for k in users]}")
 
     def each(entries: Json) -> Json:
         return {name: decode(entry) for name, entry in entries.items()}

@@ -1,6 +1,7 @@
 """Load what `save` wrote, or a published checkpoint."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.interop.checkpoints import load_checkpoint
 from harken.interop.checkpoints.files import Settings, parse_tokenizer
+from harken.interop.speechbrain_layers import MARKER
 from harken.store.budget import BuildBudget
 from harken.store.description import build, plain_name, unwrapped
 from harken.store.folder import INDEX, Saved, read_folder
@@ -21,6 +23,7 @@ def load(
     name: str | os.PathLike[str],
     *,
     revision: str | None = None,
+    classes: Sequence[type[nn.Module]] = (),
     into: nn.Module | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
@@ -33,33 +36,49 @@ def load(
     Args:
         name: A folder, or a name such as ``"nvidia/parakeet-ctc-0.6b"``.
         revision: A branch, a tag or a commit on the hub.
+        classes: Those of your own that the saved model holds.
         into: Fill this model with the weights that `save` wrote, and return it, in its own mode.
         device: By default the CPU.
         dtype: By default a saved model keeps its own, and a checkpoint becomes float32.
     """
+    if not isinstance(classes, Sequence) or not all(
+        isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes
+    ):
+        raise TypeError(f"classes must be a list of module classes, got {classes!r}")
     folder, name = locate(name, revision), os.fspath(name)
     if into is None and not (folder / INDEX).exists():
         return load_checkpoint(folder, name).to(device, dtype or torch.float32).eval()
     saved = read_folder(folder, name)
-    model = restored(saved, name, into)
+    model = restored(saved, name, into, classes)
     return model if device is None and dtype is None else model.to(device, dtype)
 
 
-def restored(saved: Saved, name: str, into: nn.Module | None = None) -> nn.Module:
-    model = _built(saved, name) if into is None else _filled(into, saved, name)
+def restored(
+    saved: Saved, name: str, into: nn.Module | None = None, classes: Sequence[type] = ()
+) -> nn.Module:
+    model = _built(saved, name, classes) if into is None else _filled(into, saved, name)
     migrate(unwrapped(model), saved.index)
     return model
 
 
-def _built(saved: Saved, name: str) -> nn.Module:
+def _built(saved: Saved, name: str, classes: Sequence[type]) -> nn.Module:
     index, weights, text = saved.index, saved.weights, saved.tokenizer
     if index["model"] is None:
         raise Unsupported(
             f"{name} has weights only, since {index['reason']}. Build the model, and pass into="
         )
+    needed = index["model"].get("classes") if isinstance(index["model"], dict) else None
+    given = [kind.__name__ for kind in classes]
+    if isinstance(needed, list) and any(kind not in given for kind in needed):
+        raise Unsupported(
+            f"{name} holds classes that are not harken's. "
+            f"Pass classes=[{', '.join(map(str, needed))}], or build the model and pass into="
+        )
     try:
         with BuildBudget("it", len(weights)):
-            model = build(index["model"], lambda: parse_tokenizer(text, index["tokenizer"], name))
+            model = build(
+                index["model"], lambda: parse_tokenizer(text, index["tokenizer"], name), classes
+            )
     except (
         ArithmeticError,
         AttributeError,
@@ -91,6 +110,7 @@ def _matched(model: nn.Module, index: Settings, weights: dict[str, Any], name: s
     """Compare first, since PyTorch would copy the weights that fit before it refuses the rest."""
     weights |= {key: weights[first] for key, first in index["shared"].items() if first in weights}
     state = model.state_dict(keep_vars=True)
+    weights = {plain_name(k): x for k, x in state.items() if k.endswith(MARKER)} | weights
     shapes = [{plain_name(k): list(x.shape) for k, x in side.items()} for side in (weights, state)]
     for key in shapes[0] | shapes[1]:
         stored, needed = (side.get(key, "missing") for side in shapes)

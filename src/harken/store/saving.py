@@ -1,6 +1,7 @@
 """Write a model's folder, all at once or not at all."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -20,12 +21,15 @@ from harken.store.folder import FORMAT, INDEX, STORED, digest
 from harken.store.migration import unshared_windows
 
 _STAGING, _JOURNAL = ".saving-files", "journal"
+_logger = logging.getLogger("harken")
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Save a model, with its tokenizer, for `load`. A save that fails leaves the old one whole.
 
-    A model that holds classes or functions of your own is saved as weights, for ``into=``.
+    Classes of your own are saved by name, for ``load(classes=...)``. A model that cannot be built
+    again from its arguments is saved as weights, for ``load(into=...)``. The ``"harken"`` logger
+    warns of both.
     """
     check_instance("model", model, nn.Module, "an encoder, or what harken.load returns")
     model, folder = unwrapped(model), Path(folder)
@@ -57,6 +61,11 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             _put(folder, INDEX, lambda p: p.write_text(json.dumps(index, indent=1), "utf-8"))
         finally:
             _clean(folder)
+    if index["model"] is None:
+        advice = "To load it, build the model and pass into="
+        _logger.warning("%s has weights only, since %s. %s", folder, index["reason"], advice)
+    elif names := index["model"].get("classes"):
+        _logger.warning("To load %s, pass classes=[%s]", folder, ", ".join(names))
 
 
 def _put(folder: Path, name: str, write: Callable[[Path], object]) -> str:

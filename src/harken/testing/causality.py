@@ -30,7 +30,8 @@ def windows_hide_the_future(subject: Subject) -> None:
     if lengths is None:
         raise Unsupported("the output is not one sequence per item")
     frames, different = y.shape[1], subject.different(item["x"])
-    factor = round(length / frames)
+    factor = stride if stride > 1 else round(length / frames)
+    frames = min(frames, length // factor)
 
     def check(window: Window | None, chunk: int) -> None:
         """Change everything from each frame on, for a batch of such frames at a time."""

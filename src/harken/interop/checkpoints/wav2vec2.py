@@ -10,7 +10,7 @@ from harken.interop.checkpoints.folder import Checkpoint
 from harken.layers.activations import make_activation
 from harken.layers.basic import Dropout, Linear
 from harken.layers.norms import UtteranceNorm
-from harken.layers.subsampling import StridedConvolution
+from harken.layers.strided import StridedConvolution
 from harken.speech.ctc import CTCRecognizer
 from harken.speech.positions import StoredRotaryPositions
 from harken.speech.tokenizer import from_parts
@@ -58,9 +58,15 @@ def load(checkpoint: Checkpoint) -> nn.Module:
         return StoredRotaryPositions(frequencies=checkpoint.weight(_FREQUENCIES).tolist())
 
     def stage(before: int, after: int, kernel_size: int, stride: int) -> nn.Module:
-        sizes = {"dim": before, "output_dim": after, "kernel_size": kernel_size, "stride": stride}
         return nn.Sequential(
-            StridedConvolution(**sizes, padded=False, bias=config["conv_bias"]),
+            StridedConvolution(
+                dim=before,
+                output_dim=after,
+                kernel_size=kernel_size,
+                stride=stride,
+                padded=False,
+                bias=config["conv_bias"],
+            ),
             nn.LayerNorm(after),
             make_activation(config.activation("feat_extract_activation")),
         )

@@ -14,7 +14,7 @@ from harken.layers.attention import MultiHeadAttention
 from harken.layers.convolution import Convolution
 from harken.layers.embedding import Embedding
 from harken.layers.feed_forward import FeedForward
-from harken.layers.subsampling import StridedConvolution
+from harken.layers.strided import StridedConvolution
 from harken.speech.whisper import WhisperRecognizer
 from harken.speech.whisper_features import WhisperFeatures
 

@@ -27,6 +27,14 @@ def supports(queries: Packed, keys: Packed, values: Packed, task: Task) -> bool:
     return torch.compiler.is_compiling() or is_plain_cpu(*x, watched=True)
 
 
+def reads_shared_heads(queries: Packed, keys: Packed, values: Packed, task: Task) -> bool:
+    """Only the forward kernel does: in the backward pass, each head's job owns its gradients."""
+    if keys.values.shape[1] == queries.values.shape[1]:
+        return True
+    x = queries.values, keys.values, values.values, *(task.relative or ())[:2]
+    return is_plain_cpu(*x) and not (task.dropout or needs_gradient(*x))
+
+
 def run(queries: Packed, keys: Packed, values: Packed, task: Task) -> Tensor:
     half = queries.values.dtype == values.values.dtype == torch.bfloat16
     dtype = torch.bfloat16 if half else torch.float32
@@ -46,9 +54,10 @@ def _check(x: Operands, problem: Problem) -> None:
     if columns.pitch is not None and columns.sizes:
         key_rows = (len(columns.sizes) - 1) * columns.pitch + columns.sizes[-1]
     if not (
-        len(q) == len(v) == 3
-        and q[1:] == k[1:]
-        and q[1] == v[1] > 0
+        len(q) == len(k) == len(v) == 3
+        and q[2] == k[2]
+        and q[1] >= k[1] == v[1] > 0
+        and q[1] % k[1] == 0
         and q[0] == sum(rows.sizes)
         and min(k[0], v[0]) >= key_rows
         and len(rows.sizes) == len(columns.sizes)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from harken.core.packed import Packed
 from harken.core.torch_internals import is_exporting
 from harken.core.window import FULL, Window
 
@@ -69,3 +70,18 @@ class Task(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it needs no window, position term or dropout, which PyTorch's kernel lacks."""
         return self.window.is_full and self.relative is None and not self.dropout
+
+
+def repeat_heads(
+    queries: Packed, keys: Packed, values: Packed, task: Task
+) -> tuple[Packed, Packed, Task]:
+    """Give each head of the queries its own copy of the keys and values that it shares."""
+    count = queries.values.shape[1] // max(keys.values.shape[1], 1)
+    if count <= 1:
+        return keys, values, task
+
+    def repeated(x: Tensor) -> Tensor:
+        return x[:, :, None].expand(-1, -1, count, -1).flatten(1, 2)
+
+    extra = task.extra and (repeated(task.extra[0]), repeated(task.extra[1]))
+    return keys.map(repeated), values.map(repeated), task._replace(extra=extra)

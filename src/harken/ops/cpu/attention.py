@@ -142,6 +142,7 @@ def attend(
     factor: float,
     counter: Integers,
     room: Matrix,
+    key_heads: int,
     few_queries: int,
     rounded: bool,
     mask: Matrix,
@@ -151,7 +152,7 @@ def attend(
     y: Matrix,
     log_sums: Matrix,
 ) -> None:
-    width, value_width = q.width // heads, v.width // heads
+    width, value_width = q.width // heads, v.width // key_heads
     queries, room = take(below(room, thread), PART, width)
     relative_queries, room = take(room, PART, width)
     sums, room = take(room, PART, whole_vectors(value_width))
@@ -181,8 +182,8 @@ def attend(
         begin, end = _seen(window, time, size)
         for key in range(begin, end, KEYS):
             laid = min(KEYS, end - key)
-            key_rows = _head(k, first_key + key, head, heads)
-            value_rows = _head(v, first_key + key, head, heads)
+            key_rows = _head(k, first_key + key, head * key_heads // heads, key_heads)
+            value_rows = _head(v, first_key + key, head * key_heads // heads, key_heads)
             if pairs:
                 staged = block(values, 0, 0, width)
                 copy(staged, key_rows, laid, 1.0)
@@ -380,6 +381,7 @@ def forward(x: Operands, problem: Problem, keep: bool) -> tuple[Tensor, Any]:
     readable = dtype is torch.float32 and value_width % LANES == 0
     attend(
         *_arguments(x, problem, shapes),
+        x.keys.shape[1],
         FEW_QUERIES * readable,
         rounded,
         *_mask(problem, heads),

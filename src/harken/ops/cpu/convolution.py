@@ -32,9 +32,10 @@ MOST_TAPS = 256
 
 
 class Reach(NamedTuple):
-    """The taps before the present frame, the window's right edge and chunk, and the padding."""
+    """The taps before the present frame, their spacing, the window's edge, and the padding."""
 
     past: int
+    dilation: int
     right: int
     chunk: int
     reflect: bool
@@ -48,13 +49,15 @@ def _on_stack(b: Builder) -> Value:
 
 
 @inlined
-def _times(reach: Reach, taps: int, time: int, length: int) -> tuple[int, int]:
-    """The first time that a frame's taps read, and the time after the last."""
-    first, stop = time - reach.past, time - reach.past + taps
+def _taps(reach: Reach, taps: int, time: int, length: int) -> tuple[int, int]:
+    """The first tap of a frame that reads anything, and the tap after the last."""
     if reach.reflect:
-        return first, stop
-    edge = time - time % reach.chunk + reach.chunk + reach.right
-    return max(first, 0), min(stop, edge, length)
+        return 0, taps
+    before = time
+    after = min(time - time % reach.chunk + reach.chunk + reach.right, length) - time - 1
+    if reach.dilation > 1:
+        before, after = before // reach.dilation, after // reach.dilation
+    return max(reach.past - before, 0), min(reach.past + after + 1, taps)
 
 
 @inlined
@@ -73,13 +76,14 @@ def convolve(
     weight: Matrix,
     bounds: Integers,
     past: int,
+    dilation: int,
     right: int,
     chunk: int,
     reflect: bool,
     bias: Matrix,
     y: Matrix,
 ) -> None:
-    reach, item, room = Reach(past, right, chunk, reflect), 0, _on_stack()
+    reach, item, room = Reach(past, dilation, right, chunk, reflect), 0, _on_stack()
     c1, c2, c3 = LANES, 2 * LANES, 3 * LANES
     for top in range(first, end, _ROWS):
         while bounds[item + 1] <= top:
@@ -100,8 +104,8 @@ def convolve(
                 y0 = y1 = y2 = y3 = splat(0)
                 if bias.width:
                     y0, y1, y2, y3 = biases[0, 0], biases[0, c1], biases[0, c2], biases[0, c3]
-                for time in range(*_times(reach, weight.width, row - start, length)):
-                    source, tap = start + _reflected(time, length), time - row + start + past
+                for tap in range(*_taps(reach, weight.width, row - start, length)):
+                    source = start + _reflected(row - start + (tap - past) * dilation, length)
                     y0 = fma(frames[source, 0], taps[tap, 0], y0)
                     y1 = fma(frames[source, c1], taps[tap, c1], y1)
                     y2 = fma(frames[source, c2], taps[tap, c2], y2)
@@ -118,6 +122,7 @@ def convolve_backward(
     taps: int,
     bounds: Integers,
     past: int,
+    dilation: int,
     right: int,
     chunk: int,
     reflect: bool,
@@ -127,14 +132,14 @@ def convolve_backward(
     grad_weight: Matrix,
 ) -> None:
     """A job is a vector of channels, and is alone in adding to their gradients."""
-    reach = Reach(past, right, chunk, reflect)
+    reach = Reach(past, dilation, right, chunk, reflect)
     for item in range(items):
         start, length = bounds[item], bounds[item + 1] - bounds[item]
         for column in range(first * LANES, end * LANES, LANES):
             for row in range(start, start + length):
                 passed = grad[row, column]
-                for time in range(*_times(reach, taps, row - start, length)):
-                    source, tap = start + _reflected(time, length), time - row + start + past
+                for tap in range(*_taps(reach, taps, row - start, length)):
+                    source = start + _reflected(row - start + (tap - past) * dilation, length)
                     grad_x[source, column] = fma(
                         passed, weight[tap, column], grad_x[source, column]
                     )

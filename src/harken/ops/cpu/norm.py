@@ -29,15 +29,15 @@ _ROWS = 64
 
 
 @inlined
-def _moments(x: Matrix, row: int, eps: float) -> tuple[Vector, Vector]:
-    """A row's mean, and the inverse of its deviation."""
+def _moments(x: Matrix, row: int, eps: float, centred: bool) -> tuple[Vector, Vector]:
+    """A row's mean, or zero if it is not to be centred, and the inverse of its deviation."""
     mean = squares = splat(0)
-    for column in range(0, x.width, LANES):
+    for column in range(0, x.width if centred else 0, LANES):
         mean += x[row, column]
     mean = total(mean) / x.width
     for column in range(0, x.width, LANES):
-        centred = where(first_lanes(x.width - column), x[row, column] - mean, 0)
-        squares = fma(centred, centred, squares)
+        offset = where(first_lanes(x.width - column), x[row, column] - mean, 0)
+        squares = fma(offset, offset, squares)
     return mean, 1 / sqrt(total(squares) / x.width + eps)
 
 
@@ -53,6 +53,7 @@ def add_norm(
     weight: Matrix,
     bias: Matrix,
     eps: float,
+    centred: bool,
     code: int,
     sums: Matrix,
     y: Matrix,
@@ -61,7 +62,7 @@ def add_norm(
         for column in range(0, branch.width, LANES):
             share = gain(seeds, row, column, threshold, factor)
             sums[row, column] = fma(branch[row, column], share, x[row, column])
-        mean, scale = _moments(sums, row, eps)
+        mean, scale = _moments(sums, row, eps, centred)
         for column in range(0, y.width, LANES):
             normed = (sums[row, column] - mean) * scale
             affine = fma(normed, weight[0, column], optional(bias, 0, column, 0))
@@ -80,6 +81,7 @@ def add_norm_backward(
     weight: Matrix,
     bias: Matrix,
     eps: float,
+    centred: bool,
     code: int,
     grad_sums: Matrix,
     grad_y: Matrix,
@@ -94,7 +96,7 @@ def add_norm_backward(
         grad_normed = block(parts, job, 2 * width, width)
         fill(block(parts, job, 0, 2 * width), 1, 0.0)
         for row in range(job * _ROWS, min(job * _ROWS + _ROWS, rows)):
-            mean, scale = _moments(sums, row, eps)
+            mean, scale = _moments(sums, row, eps, centred)
             shift = tilt = splat(0)
             for column in range(0, width, LANES):
                 normed, gains = (sums[row, column] - mean) * scale, weight[0, column]
@@ -104,7 +106,7 @@ def add_norm_backward(
                 grad_bias[0, column] += grad
                 grad_normed[0, column] = grad = grad * gains
                 shift, tilt = shift + grad, fma(grad, normed, tilt)
-            shift, tilt = total(shift) / width, total(tilt) / width * scale
+            shift, tilt = total(shift) / width if centred else splat(0), total(tilt) / width * scale
             for column in range(0, width, LANES):
                 grad = grad_normed[0, column] - fma(sums[row, column] - mean, tilt, shift)
                 grad_x[row, column] = grad = fma(grad, scale, optional(grad_sums, row, column, 0))
@@ -119,6 +121,7 @@ def forward(
     bias: Tensor | None,
     mask: Mask,
     eps: float,
+    centred: bool,
     activation: str,
 ) -> tuple[Tensor, Tensor]:
     """The sum, which without a branch is ``x``, and its norm."""
@@ -127,7 +130,7 @@ def forward(
         dtype = dtype if branch.dtype is dtype else torch.float32
         sums = empty_with_room(shape, dtype)
     y = empty_with_room(shape, dtype)
-    add_norm(*shape, x, branch, *mask, weight, bias, eps, CODES[activation], sums, y)
+    add_norm(*shape, x, branch, *mask, weight, bias, eps, centred, CODES[activation], sums, y)
     return sums, y
 
 
@@ -139,6 +142,7 @@ def backward(
     bias: Tensor | None,
     mask: Mask,
     eps: float,
+    centred: bool,
     activation: str,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of ``x``, the branch, the weight and the bias."""
@@ -146,7 +150,7 @@ def backward(
     grad_x = empty_with_room(sums.shape, sums.dtype)
     grad_branch = None if branch_dtype is None else empty_with_room(sums.shape, branch_dtype)
     parts = sums.new_empty((jobs, 3 * width), dtype=torch.float32)
-    operands = rows, sums, *mask, weight, bias, eps, CODES[activation]
+    operands = rows, sums, *mask, weight, bias, eps, centred, CODES[activation]
     add_norm_backward(jobs, _ROWS * width, *operands, *grads, grad_x, grad_branch, parts)
     grad_bias = None if bias is None else parts[:, width : 2 * width].sum(0)
     return grad_x, grad_branch, parts[:, :width].sum(0), grad_bias
