@@ -16,7 +16,8 @@ plugins:
             merge_init_into_class: true
             show_root_heading: true
             show_source: false
-            filters: ["!^_", "!^compute$"]
+            filters: ["!^_"]
+            heading_level: 3
             docstring_options: {warnings: false}
 nav:
   - index.md
@@ -24,4 +25,4 @@ nav:
   - Tasks: [ctc.md, transducers.md, seq2seq.md, classification.md, streaming.md, transcription.md, recipes.md]
   - Training and shipping: [pytorch.md, gpu.md, inference.md, format.md, export.md]
   - Other libraries: [speechbrain.md, slp.md]
-  - About: [speed.md, results.md, limits.md, architecture.md, api.md]
+  - About: [speed.md, limits.md, architecture.md, api.md]

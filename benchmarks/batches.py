@@ -62,3 +62,21 @@ def runner(module: nn.Module, forward: Callable[..., Tensor], mode: str) -> Call
             module.zero_grad()
 
     return run
+
+
+def in_groups(run: Callable[[Batch], object], count: int | None) -> Callable[[Batch], None]:
+    """Run on so many groups of like length, each padded by itself. None is item by item."""
+
+    def grouped(batch: Batch) -> None:
+        for items in batch.lengths.argsort().chunk(count or len(batch.x)):
+            cells = items, slice(int(batch.lengths[items].max()))
+            run(Batch(batch.x[cells], batch.lengths[items], batch.padding[cells], batch.packed))
+
+    return grouped
+
+
+def with_less_padding(run: Callable[[Batch], object], shape: str) -> dict[str, Callable[..., None]]:
+    """What a user can do about padding without harken."""
+    if len(SHAPES[shape](random.Random(0))) == 1:
+        return {}
+    return {"sorted": in_groups(run, 3), "item by item": in_groups(run, None)}

@@ -7,11 +7,14 @@ from itertools import product
 from torch import Tensor, nn
 
 import harken
-from benchmarks.batches import Batch, draw, runner
+from benchmarks.batches import Batch, draw, runner, with_less_padding
 from benchmarks.harness import Contest, Row
+from benchmarks.onnx_runtime import in_onnx_runtime
 
 LAYERS, DROPOUT = 2, 0.1
 TARGETS = {"mixed": 5, "near-equal": 2.3, "one": 2.3}
+# The peers that also run in ONNX Runtime.
+EXPORTED = ("conformer-relative", "branchformer", "transformer-pre", "transformer-post")
 
 Pair = tuple[nn.Module, nn.Module, Callable[[Batch], Tensor]]
 
@@ -70,7 +73,11 @@ def _torch_transformer(norm_first: bool, dim: int, heads: int, layers: int) -> P
         positions=None,
         norm_first=norm_first,
     )
-    return ours, peer, lambda b: peer(b.x, src_key_padding_mask=b.padding if len(b.x) > 1 else None)
+    return (
+        ours,
+        peer,
+        lambda b: peer(b.x, src_key_padding_mask=b.padding if b.x.shape[0] > 1 else None),
+    )
 
 
 ENCODERS = {
@@ -100,21 +107,27 @@ def encoder_flops(encoder: nn.Module, mode: str, batch: Batch) -> float:
     return total * (3 if mode == "train" else 1)
 
 
-def _contest(make: Callable[[int, int, int], Pair], dim: int, shape: str, mode: str) -> Contest:
+def _contest(name: str, dim: int, shape: str, mode: str) -> Contest:
+    _, make = ENCODERS[name]
     ours, peer, call_peer = make(dim, 8 if dim >= 512 else 4, LAYERS)
+    padded = runner(peer, call_peer, mode)
+    others = with_less_padding(padded, shape)
+    if mode == "infer" and name in EXPORTED:
+        others |= in_onnx_runtime(peer, call_peer, dim, shape)
     return Contest(
         draw=draw(shape, dim),
         ours=runner(ours, lambda b: ours(b.x, b.lengths), mode),
-        peer=runner(peer, call_peer, mode),
+        peer=padded,
         flops=partial(encoder_flops, ours, mode),
+        others=others,
     )
 
 
 def rows() -> Iterator[Row]:
     sizes = [(dim, "mixed") for dim in (144, 256, 512)]
     sizes += [(256, shape) for shape in ("near-equal", "one", "tiny", "many-short")]
-    for (name, (peer, make)), (dim, shape), mode in product(
+    for (name, (peer, _)), (dim, shape), mode in product(
         ENCODERS.items(), sizes, ("infer", "train")
     ):
-        contest = partial(_contest, make, dim, shape, mode)
+        contest = partial(_contest, name, dim, shape, mode)
         yield Row(f"{name} {dim} {shape} {mode}", peer, contest, TARGETS.get(shape, 1))

@@ -89,8 +89,8 @@ def _attention(nystrom: bool) -> Pair:
         return functional.merge_heads(y)
 
     def theirs(b: Batch) -> Tensor:
-        filler = -b.x.shape[1] % 8 if nystrom else 0
-        x, mask = F.pad(b.x, (0, 0, 0, filler)), F.pad((~b.padding).float(), (0, filler))
+        extra = -b.x.shape[1] % 8 if nystrom else 0
+        x, mask = F.pad(b.x, (0, 0, 0, extra)), F.pad((~b.padding).float(), (0, extra))
         x, mask = peer.split_heads(x, HEADS), mask if nystrom else mask[:, None, None]
         attend = partial(peer.nystrom_attention, num_landmarks=8) if nystrom else peer.attention
         y, _ = attend(x, x, x, x.shape[3], attention_mask=mask, dropout=0.0)

@@ -1,4 +1,4 @@
-"""Time harken, a peer and the floor in turns, on inputs that none of them has seen."""
+"""Time harken and its peers in turns, on inputs that none of them has seen."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -19,13 +19,15 @@ import torch.nn.functional as F
 
 @dataclass(frozen=True)
 class Contest:
-    """Two ways to do one job.
+    """Ways to do one job.
 
     Attributes:
         draw: Makes a new input.
-        ours, peer: Do the job on it. Some jobs have no peer.
-        flops: The input's linear and attention products on real frames, if the job has a floor.
-        dtype: That of the floor's products.
+        ours, peer: Do the job on it, the peer on the padded batch. Some jobs have no peer.
+        flops: The input's linear and attention products on real frames. At the speed of a large
+            product, they bound the time from below.
+        dtype: That of those products.
+        others: Other ways to do it without harken, by name.
     """
 
     draw: Callable[[random.Random], Any]
@@ -33,6 +35,7 @@ class Contest:
     peer: Callable[[Any], object] | None
     flops: Callable[[Any], float] | None = None
     dtype: torch.dtype = torch.float32
+    others: dict[str, Callable[[Any], object]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -47,33 +50,46 @@ class Row:
 
 @dataclass(frozen=True)
 class Result:
-    """Medians over the rounds. Ratios are taken within a round, where conditions are alike."""
+    """Medians over the rounds. Ratios are taken within a round, where conditions are alike.
 
-    ours: float
-    peer: float | None
-    speedup: float | None
-    over_floor: float | None
+    Attributes:
+        seconds: harken's.
+        speedups: Over each way without harken. That of the peer itself is under ``""``.
+        over_bound: harken's time over that of the products alone.
+        megabytes: harken's and the peer's.
+    """
+
+    seconds: float
+    speedups: dict[str, float]
+    over_bound: float | None
     megabytes: tuple[float, ...]
+
+    @property
+    def fastest(self) -> str:
+        return min(self.speedups, key=self.speedups.__getitem__)
 
 
 def measure(contest: Contest, *, seconds: float, seed: int, memory: bool = False) -> Result:
     """Run rounds for about ``seconds``, after one to warm up: five, or fewer if they are long."""
-    rng, runs = random.Random(seed), [run for run in (contest.ours, contest.peer) if run]
+    peers = ({"": contest.peer} if contest.peer else {}) | contest.others
+    rng, runs = random.Random(seed), [contest.ours, *peers.values()]
     rounds, start = [], time.perf_counter()
     while (spent := time.perf_counter() - start) < seconds or len(rounds) < (
-        6 if spent < 8 else 3 if spent < 30 else 1
+        6 if spent < 12 else 3 if spent < 30 else 1
     ):
         batch = contest.draw(rng)
         times = {run: _time(run, batch) for run in runs[:: 1 if len(rounds) % 2 else -1]}
-        floor = contest.flops and contest.flops(batch) / flops_per_second(contest.dtype)
-        rounds.append((times[contest.ours], times.get(contest.peer), floor))
-    rounds = rounds[1:] or rounds
+        bound = contest.flops and contest.flops(batch) / flops_per_second(contest.dtype)
+        rounds.append((times, bound))
+    rounds, ours = rounds[1:] or rounds, contest.ours
     return Result(
-        ours=statistics.median(ours for ours, _, _ in rounds),
-        peer=contest.peer and statistics.median(peer for _, peer, _ in rounds),
-        speedup=contest.peer and statistics.median(peer / ours for ours, peer, _ in rounds),
-        over_floor=contest.flops and statistics.median(ours / floor for ours, _, floor in rounds),
-        megabytes=tuple(_peak_megabytes(run, batch) for run in runs if memory),
+        seconds=statistics.median(times[ours] for times, _ in rounds),
+        speedups={
+            name: statistics.median(times[run] / times[ours] for times, _ in rounds)
+            for name, run in peers.items()
+        },
+        over_bound=contest.flops and statistics.median(t[ours] / bound for t, bound in rounds),
+        megabytes=tuple(_peak_megabytes(run, batch) for run in runs[:2] if memory),
     )
 
 

@@ -31,7 +31,7 @@ def main() -> None:
         for mode in ("infer", "train"):
             runs = (runner(layer, layer, mode) for layer in (nystrom, exact))
             contest = Contest(lambda rng, n=length: frames(n - rng.randrange(n // 16), 1), *runs)
-            speedups.append(f"{measure(contest, seconds=1, seed=0).speedup:.2f}")
+            speedups.append(f"{measure(contest, seconds=1, seed=0).speedups['']:.2f}")
         print("|", " | ".join([str(length), *errors, *speedups]), "|", flush=True)
 
 

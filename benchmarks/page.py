@@ -1,65 +1,93 @@
-"""The manual's table of results and its chart."""
+"""The printed table, and the manual's table and chart."""
 
 import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.encoders import ENCODERS
-from benchmarks.harness import Result, Row, import_seconds
+from benchmarks.harness import Result, Row
 
 DOCS = Path(__file__).parent.parent / "docs"
 HEADER = (
-    "| Row | Peer | harken, ms | Peer, ms | Speed-up | Over floor | Memory, MB |\n"
-    "| --- | --- | ---: | ---: | ---: | ---: | ---: |"
+    "| Row | harken, ms | Peer | Speed-up | Fastest way | Speed-up | Over bound | Memory, MB |\n"
+    "| --- | ---: | --- | ---: | --- | ---: | ---: | ---: |"
 )
-# The rows of the chart, and those of the table.
-CHART = rf"^({'|'.join(ENCODERS)}) 256 (mixed|near-equal|one) "
-TABLE = (
-    r"^(conformer-relative|transformer-pre) 256 (mixed|one|tiny) |^frozen conformer-relative 256"
-    r"|^(bfloat16|int8) .* mixed|^stream \d+ frozen|^slp (lstm|gru) 128 100-400"
-    r"|^beam-search (one|mixed)"
-)
+# The manual's rows, and their titles there.
+MANUAL = {
+    "conformer-relative 256 mixed train": "Conformer, training",
+    "conformer-relative 256 near-equal train": "Conformer, training, near-equal lengths",
+    "conformer-rotary 256 mixed train": "Rotary Conformer, training",
+    "branchformer 256 mixed train": "Branchformer, training",
+    "transformer-pre 256 mixed train": "Transformer, training",
+    "option llama mixed train": "Llama's blocks, training",
+    "slp lstm 128 100-400 train": "LSTM, training",
+    "conformer-relative 256 mixed infer": "Conformer",
+    "conformer-relative 256 one infer": "Conformer, one item",
+    "branchformer 256 mixed infer": "Branchformer",
+    "transformer-pre 256 mixed infer": "Transformer",
+    "option llama mixed infer": "Llama's blocks",
+    "slp lstm 128 100-400 infer": "LSTM",
+    "frozen conformer-relative 256 mixed infer": "Frozen Conformer",
+    "frozen conformer-relative 256 one infer": "Frozen Conformer, one item",
+    "frozen conformer-relative 256 tiny infer": "Frozen Conformer, 20 frames",
+    "int8 conformer-relative 256 mixed infer": "Conformer in int8",
+    "stream 1 frozen": "One stream, 12 frozen layers",
+    "stream 16 frozen": "Sixteen such streams",
+    "beam-search one": "Beam search, one item",
+}
 
 
 def line(row: Row, r: Result) -> str:
-    if r.peer is None or r.speedup is None:
-        return f"| {row.name} | | {r.ours * 1e3:.2f} | | | | |"
-    times = f"{r.ours * 1e3:.2f} | {r.peer * 1e3:.2f} | {r.speedup:.2f}"
-    floor = f"{r.over_floor:.2f}" if r.over_floor else ""
-    memory = " / ".join(f"{size:.{0 if size >= 10 else 1}f}" for size in r.megabytes)
-    return f"| {row.name} | {row.peer} | {times} | {floor} | {memory} |"
+    cells = [row.name, f"{r.seconds * 1e3:.2f}", *[""] * 4]
+    if r.speedups:
+        fastest = f"{r.speedups[r.fastest]:.2f}"
+        cells[2:] = row.peer, f"{r.speedups['']:.2f}", _way(row, r), fastest
+    cells.append(f"{r.over_bound:.2f}" if r.over_bound else "")
+    cells.append(" / ".join(f"{size:.{0 if size >= 10 else 1}f}" for size in r.megabytes))
+    return f"| {' | '.join(cells)} |"
 
 
 def verdict(row: Row, r: Result) -> str:
-    near_floor = r.over_floor and r.over_floor <= (1.5 if row.name.endswith("train") else 1.3)
-    met = r.speedup is None or r.speedup >= row.target or near_floor
+    near_bound = r.over_bound and r.over_bound <= (1.5 if row.name.endswith("train") else 1.3)
+    met = not r.speedups or r.speedups[""] >= row.target or near_bound
     return "" if met else f" under {row.target:g}"
 
 
-def write(machine: str, results: dict[Row, Result]) -> None:
-    lines = [line(row, result) for row, result in results.items() if re.search(TABLE, row.name)]
-    paragraphs = [
-        "# Benchmark results",
-        "`make figures` writes this page. [Speed](speed.md) has the method.",
-        f"{machine}. `import harken` adds {import_seconds():.2f} s to importing torch. "
-        "Memory is harken's, then the peer's.",
-        "\n".join([HEADER, *lines]),
+def _way(row: Row, r: Result) -> str:
+    if r.fastest in ("", "sorted", "item by item"):
+        return f"{row.peer}, {r.fastest}".removesuffix(", ")
+    return r.fastest
+
+
+def write(machine: str, wide: dict[Row, Result], narrow: dict[Row, Result]) -> None:
+    """``wide`` has the results with all of the processor's instructions, ``narrow`` with AVX2."""
+    lines = [
+        "| Work | harken, ms | Fastest way without harken | Speed-up | With AVX2 alone | Padded peer | Speed-up |",  # noqa: E501
+        "| --- | ---: | --- | ---: | ---: | --- | ---: |",
     ]
-    text = "\n\n".join(paragraphs)
-    (DOCS / "results.md").write_text(text + "\n", "utf-8")
-    speedups = {row.name: result.speedup for row, result in results.items()}
-    figure = Figure((9, 3.4), layout="constrained")
-    figure.suptitle(f"Speed-up over the peer at dim 256. {machine}", fontsize="medium")
-    panels = figure.subplots(1, 3, sharex=True, sharey=True)
-    for axes, shape in zip(panels, ("mixed", "near-equal", "one"), strict=True):
-        for shift, mode, label in ((-0.2, "infer", "inference"), (0.2, "train", "training")):
-            values = [speedups[f"{name} 256 {shape} {mode}"] for name in ENCODERS]
-            bars = axes.barh([i + shift for i in range(len(values))], values, 0.4, label=label)
-            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="small")
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=shape, yticks=range(len(ENCODERS)), yticklabels=list(ENCODERS))
-        axes.margins(x=0.15)
-    panels[0].invert_yaxis()
-    panels[-1].legend(loc="lower right")
+    for row, r in wide.items():
+        best = (f"{x.speedups[x.fastest]:.1f}" for x in (r, narrow[row]))
+        cells = MANUAL[row.name], f"{r.seconds * 1e3:.0f}", _way(row, r), *best, row.peer
+        lines.append(f"| {' | '.join(cells)} | {r.speedups['']:.1f} |")
+    page, text = DOCS / "speed.md", "\n".join([f"{machine}.", "", *lines])
+    marked = r"(?s)(?<=<!-- make figures -->\n).*(?=\n<!-- end -->)"
+    page.write_text(re.sub(marked, lambda _: f"\n{text}\n", page.read_text("utf-8")), "utf-8")
+
+    figure = Figure((8, 7), layout="constrained")
+    axes, places = figure.subplots(), range(len(wide))
+    for shift, results, label in ((-0.2, wide, "AVX-512"), (0.2, narrow, "AVX2 alone")):
+        values = [r.speedups[r.fastest] for r in results.values()]
+        bars = axes.barh([n + shift for n in places], values, 0.4, label=label)
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="x-small")
+    padded = [r.speedups[""] for r in wide.values()]
+    axes.plot(padded, [n - 0.2 for n in places], "k|", label="over the padded peer")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        yticks=places,
+        yticklabels=[MANUAL[row.name] for row in wide],
+        xlabel=machine.partition(". `")[0],
+    )
+    axes.set_title("Speed-up over the fastest way without harken")
+    axes.invert_yaxis()
+    axes.legend(loc="center right")
     figure.savefig(DOCS / "speed.png", dpi=90)

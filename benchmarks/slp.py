@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import harken
-from benchmarks.batches import Batch, draw, runner
+from benchmarks.batches import Batch, draw, runner, with_less_padding
 from benchmarks.harness import Contest, Row
 
 Calls = tuple[nn.Module, Callable[[Batch], Tensor]]
@@ -68,7 +68,13 @@ def _contest(name: str, dim: int, shape: str, mode: str) -> Contest:
             return sum(ours(b.x, b.lengths, memory=b.x.flip(2), memory_lengths=b.lengths))
         return ours(_both(b.x), _both(b.lengths)) if name == "fusion" else ours(b.x, b.lengths)
 
-    return Contest(draw(shape, dim), runner(ours, call, mode), runner(peer, call_peer, mode))
+    others = {}
+    if name in ("lstm", "gru"):  # Padded, PyTorch's own layer is faster than in slp's packed form.
+        plain = getattr(nn, name.upper())(dim, dim, 2, batch_first=True, bidirectional=True)
+        ways = with_less_padding(runner(plain, lambda b: plain(b.x)[0], mode), shape)
+        others = {f"torch.nn, {way}": run for way, run in ways.items()}
+    runs = runner(ours, call, mode), runner(peer, call_peer, mode)
+    return Contest(draw(shape, dim), *runs, others=others)
 
 
 def rows() -> Iterator[Row]:

@@ -9,9 +9,11 @@ files and the trained weights, which take some minutes at first.
 
 import argparse
 import random
+import re
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +32,8 @@ from torch.nn.utils.rnn import pad_sequence
 import harken
 from examples.tables import DIGITS
 
-RATE, VOCAB, STEPS, FILES = 16_000, 48, 500, 48
-SIZES = {"d_model": 96, "nhead": 4, "num_encoder_layers": 2, "output_neurons": VOCAB}
+RATE, PIECES, STEPS = 16_000, 48, 500
+SIZES = {"d_model": 96, "nhead": 4, "num_encoder_layers": 2}
 TRANSFORMER_LM = {"lm_model": {"d_model": 48, "nhead": 4, "num_encoder_layers": 2, "d_ffn": 96}}
 RECIPES = {
     "transformer/hparams/conformer_small": {"d_ffn": 384, "num_decoder_layers": 1} | TRANSFORMER_LM,
@@ -92,8 +94,9 @@ def loss(recipe: Any, frames: Tensor, lengths: Tensor, tokens: list[list[int]]) 
 
 def train(recipe: Any, modules: nn.Module, fsdd: Path) -> None:
     draw, optimizer = utterances(fsdd, False, 6), torch.optim.AdamW(modules.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
-    for step in range(STEPS):
+    steps = STEPS * (3 if "Tjoint" in recipe else 1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
+    for step in range(steps):
         sounds, texts = zip(*(draw() for _ in range(8)), strict=True)
         x, lengths = padded(list(sounds))
         features = recipe["normalize"](recipe["compute_features"](x), lengths, epoch=step // 5)
@@ -106,14 +109,15 @@ def train(recipe: Any, modules: nn.Module, fsdd: Path) -> None:
         schedule.step()
 
 
-def recognizers(name: str, recipes: Path, fsdd: Path, folder: Path) -> dict[str, Any]:
+def recognizers(name: str, recipes: Path, fsdd: Path, folder: Path, vocab: int) -> dict[str, Any]:
     """SpeechBrain's model, with the recipe's searches for validation and for testing."""
     settings = SIZES | RECIPES[name] | {"data_folder": "", "output_folder": str(folder)}
+    settings["output_neurons"] = vocab
     with (recipes / f"{name}.yaml").open() as file:
         recipe = load_hyperpyyaml(file, settings)
     recipe["tokenizer"].load(str(folder / "digits.model"))
     modules = nn.ModuleList([recipe["model"], recipe["lm_model"]])
-    norm, weights = recipe["normalize"], folder / f"{Path(name).name}.pt"
+    norm, weights = recipe["normalize"], folder / f"{Path(name).name}-{vocab}.pt"
     if not weights.exists():
         train(recipe, modules.train(), fsdd)
         torch.save([modules.state_dict(), norm.glob_mean, norm.glob_std], weights)
@@ -160,17 +164,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("recipes", "fsdd", "folder"):
         parser.add_argument(name, type=Path)
-    recipes, fsdd, folder = vars(parser.parse_args()).values()
+    parser.add_argument("--only", default="", help="a pattern for a recipe's name and search")
+    parser.add_argument("--vocab", type=int, default=PIECES, help="the recipes have 1000 and 5000")
+    parser.add_argument("--files", type=int, default=48, help="how many to transcribe")
+    recipes, fsdd, folder, only, vocab, count = vars(parser.parse_args()).values()
     folder.mkdir(exist_ok=True)
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(DIGITS),
         model_prefix=folder / "digits",
-        vocab_size=VOCAB,
+        vocab_size=vocab,
+        user_defined_symbols=[f"<unused{n}>" for n in range(vocab - PIECES)],
         model_type="bpe",
         minloglevel=2,
     )
     draw, files, texts = utterances(fsdd, True, 12), [], []
-    for index in range(FILES):
+    for index in range(count):
         sound, text = draw()
         soundfile.write(file := folder / f"{index}.wav", sound, RATE, "FLOAT")
         files.append(file)
@@ -178,9 +186,10 @@ def main() -> None:
     print(
         "| Recipe | Search | Same text | WER | int8 | harken, s | Alone | Batches of 16 | int8, s |"
     )
-    for name in RECIPES:
-        for stage, peer in recognizers(name, recipes, fsdd, folder).items():
-            ours, rounds = harken.convert(peer), 3 if stage == "validation" else 1
+    for name, stage in product(RECIPES, ("validation", "test")):
+        if re.search(only, f"{name} {stage}"):
+            peer = recognizers(name, recipes, fsdd, folder, vocab)[stage]
+            ours, rounds = harken.convert(peer), 2 if stage == "validation" else 1
             models = harken.freeze(ours), harken.quantize(ours)
             (seconds, heard), (quick, rounded) = (
                 timed(partial(m.transcribe, files), 3) for m in models
@@ -190,7 +199,7 @@ def main() -> None:
             same = sum(a.text == b for a, b in zip(heard, expected, strict=True))
             errors = (f"{jiwer.wer(texts, [r.text for r in rs]):.1%}" for rs in (heard, rounded))
             ratios = (f"{peers / seconds:.1f}x" for peers in (alone, batched))
-            cells = Path(name).name, stage, f"{same}/{FILES}", *errors, f"{seconds:.2f}", *ratios
+            cells = Path(name).name, stage, f"{same}/{count}", *errors, f"{seconds:.2f}", *ratios
             print("|", " | ".join(cells), f"| {quick:.2f} |", flush=True)
 
 

@@ -56,10 +56,10 @@ def main() -> None:
     for items, fewest, most, *widths in SIZES:
         result = measure(contest(items, fewest, most, *widths), seconds=1, seed=2, memory=True)
         times, memory = (
-            f"{result.ours:.2f} / {result.peer:.2f}",
+            f"{result.seconds:.2f}",
             "{:.0f} / {:.0f}".format(*result.megabytes),
         )
-        cells = items, f"{fewest} to {most}", *widths, times, f"{result.speedup:.1f}", memory
+        cells = items, f"{fewest} to {most}", *widths, times, f"{result.speedups['']:.1f}", memory
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

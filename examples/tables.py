@@ -16,6 +16,7 @@ from examples import recipe
 
 FILE = re.compile(r"(audio|wav)?[ _]?(file)?[ _]?(name|path)?|id", re.IGNORECASE)
 TEXT = re.compile(r"text|sentence|transcript(ion)?|wrd|words", re.IGNORECASE)
+TIME = re.compile(r"(start|begin|stop|end|offset)([ _]?(time|s|sec|ms))?|duration")
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 # In seconds. Tables round their times, and decoders differ at a file's end.
 _SLACK = 0.1
@@ -37,10 +38,10 @@ class Row(NamedTuple):
             raise SystemExit(f"{self.place}: {error}") from None
         seconds = len(whole) / sample_rate
         stop = seconds if self.stop is None else self.stop
-        if not 0 <= self.start <= stop <= seconds + _SLACK:
+        if not 0 <= self.start < stop <= seconds + _SLACK:
             raise SystemExit(
-                f"{self.place}: the segment from {self.start:g} to {stop:g} s does not lie within "
-                f"the {seconds:g} s of {self.audio}"
+                f"{self.place}: the segment from {self.start:g} to {stop:g} s is empty, or "
+                f"does not lie within the {seconds:g} s of {self.audio}"
             )
         return whole[round(self.start * sample_rate) : round(stop * sample_rate)].clone()
 
@@ -83,19 +84,27 @@ def _row(folder, place, record):
 
 def _segment(audio, record):
     """SpeechBrain's start and stop count the file's samples. Other columns are seconds."""
-    if record.get("offset") not in (None, ""):
-        start, duration = float(record["offset"]), record.get("duration")
-        return start, None if duration in (None, "") else start + float(duration)
-    if not (edges := [record[key] for key in ("start", "stop", "end") if record.get(key)]):
+    times = {
+        key: str(v) for key, v in record.items() if TIME.fullmatch(key) and v not in (None, "")
+    }
+    if times.keys() <= {"duration"}:
         return ()
-    if len(edges) != 2 or not record.get("start"):
-        raise ValueError("it needs a start, and a stop or an end")
-    if not record.get("stop") or not all(edge.isdigit() for edge in edges):
+    if times.keys() <= {"offset", "duration"}:
+        start = float(times["offset"])
+        return start, start + float(times["duration"]) if "duration" in times else None
+    times.pop("duration", None)
+    if times.keys() not in ({"start", "stop"}, {"start", "end"}):
+        raise ValueError(
+            f"it has {' and '.join(times)}, and needs start and end, start and stop, or offset"
+        )
+    edges = times.pop("start"), *times.values()
+    if "end" in times or not all(edge.isdigit() for edge in edges):
         return tuple(map(float, edges))
     with av.open(audio) as container:
         start, stop = (int(edge) / container.streams.audio[0].rate for edge in edges)
     if 0 < stop - start < _SLACK:
         raise ValueError("whole numbers count samples. For seconds, name the columns start and end")
+    # To SpeechBrain, an empty segment means the rest of the file.
     return start, stop if stop != start else None
 
 
@@ -103,10 +112,8 @@ def _json_records(lines):
     for place, line in lines:
         try:
             record = json.loads(line)
-            yield (
-                place,
-                record | {"file": str(record["audio_filepath"]), "text": str(record["text"])},
-            )
+            file, text = map(str.strip, (record["audio_filepath"], record["text"]))
+            yield place, record | {"file": file, "text": text}
         except (KeyError, TypeError, ValueError) as error:
             raise SystemExit(
                 f"{place}: expected a JSON object with audio_filepath and text ({error!r})"
@@ -119,8 +126,9 @@ def _table_records(lines):
     names = [name.lower() for name in lines[0][1]] if lines else []
     files, texts = ([n for n in names if n and kind.fullmatch(n)] for kind in (FILE, TEXT))
     if files and texts:
-        # Beside a column of paths, an "id" is not the file.
-        file, text, lines = min(files, key="id".__eq__), texts[0], lines[1:]
+        # These names serve only where no plainer one stands beside them.
+        file, text = (min(own, key=("id", "name", "words").__contains__) for own in (files, texts))
+        lines = lines[1:]
     else:
         file, text = names = ["file", "text"]
     for place, cells in lines:

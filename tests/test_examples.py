@@ -187,6 +187,8 @@ def test_tab_separated_cells_keep_their_quotes(recordings):
     ("name", "text"),
     [
         ("a.csv", "ID,duration,wav,start,stop,wrd\nu1,0.125,$data_root/0_ann_4.wav,400,1400,zero"),
+        ("a.csv", "name,path,words,text,start,end\n1_ann_4,0_ann_4.wav,1,zero,0.05,0.175"),
+        ("a.json", '{"audio_filepath":"0_ann_4.wav","start":400,"stop":1400,"text":"zero"}'),
         ("a.csv", "path,text,start,end\n0_ann_4.wav,zero,0.05,0.175"),
         ("a.json", '{"audio_filepath":"0_ann_4.wav","offset":0.05,"duration":0.125,"text":"zero"}'),
     ],
@@ -194,6 +196,7 @@ def test_tab_separated_cells_keep_their_quotes(recordings):
 def test_a_row_with_times_gives_its_segment(recordings, name, text):
     (recordings / name).write_text(text)
     (row,) = tables.read(recordings / name)
+    assert (row.audio.name, row.text) == ("0_ann_4.wav", "zero")
     assert torch.equal(row.samples(16_000), harken.read_audio(row.audio, 16_000)[800:2800])
     with pytest.raises(SystemExit, match="does not lie within"):
         row._replace(stop=99).samples(16_000)
@@ -204,3 +207,18 @@ def test_cmudict_is_read_as_published(tmp_path):
     (tmp_path / "words").write_text(text)
     expected = {"READ": [["R", "EH", "D"], ["R", "IY", "D"]], "#SIGN": [["S", "AY", "N"]]}
     assert pronounce.read(tmp_path / "words") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", "path,text,offset,end\n0_ann_4.wav,zero,0,0.1", "offset and end"),
+        ("a.csv", "path,text,start_time,end_time\n0_ann_4.wav,zero,0,0.1", "start_time"),
+        ("a.csv", "path,text,start,end\n0_ann_4.wav,zero,0.1,0.1", "is empty"),
+        ("a.json", '{"audio_filepath":"0_ann_4.wav","text":null}', "audio_filepath and text"),
+    ],
+)
+def test_a_row_that_could_mean_another_sound_or_text_is_refused(recordings, name, text, cause):
+    (recordings / name).write_text(text)
+    with pytest.raises(SystemExit, match=cause):
+        [row.samples(8000) for row in tables.read(recordings / name)]

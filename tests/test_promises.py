@@ -188,7 +188,7 @@ CASES = [
         )
     ),
 ]
-BASES = {h.SequenceModule, h.CrossModule, h.ResizingModule, h.ItemModule, h.Positions}
+BASES = {h.SequenceModule, h.CrossModule, h.ResizingModule, h.ItemModule, h.Positions, h.Recognizer}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: type(case.module).__name__)
@@ -208,7 +208,9 @@ def test_keeps_the_promises(case):
 def test_every_public_module_has_a_case():
     public = (getattr(h, name) for name in h.__all__)
     classes = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)} - BASES
-    takes_batches = {x for x in classes if issubclass(x, tuple(BASES - {h.Positions}))}
+    takes_batches = {
+        x for x in classes if issubclass(x, tuple(BASES - {h.Positions, h.Recognizer}))
+    }
     # They give lattices, and tests/models/test_transducer.py holds those to the promises.
     transducers = {h.Transducer, h.TransducerRecognizer}
     assert takes_batches <= {type(case.module) for case in CASES}

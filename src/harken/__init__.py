@@ -73,6 +73,7 @@ from harken.speech.containers import AudioError
 from harken.speech.ctc import CTCRecognizer
 from harken.speech.features import LogMel
 from harken.speech.phrases import PhraseScorer
+from harken.speech.recognizer import Recognizer
 from harken.speech.seq2seq import AttentionRecognizer
 from harken.speech.transcripts import Transcript, Word
 from harken.speech.transducer import TransducerRecognizer
@@ -136,6 +137,7 @@ __all__ = [
     "Pooling",
     "Positions",
     "Predictor",
+    "Recognizer",
     "Recording",
     "RecurrentDecoder",
     "RecurrentEncoder",

@@ -1,7 +1,7 @@
 """Pictures of attention. Each function returns a Matplotlib figure, and opens no window."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,10 +11,13 @@ from harken.core.extras import require
 from harken.core.recorder import Recording
 from harken.core.window import Window
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 __all__ = ["alignment", "attention", "window"]
 
 
-def attention(maps: Recording | Mapping[str, Tensor], *, item: int = 0, title: str = "") -> Any:
+def attention(maps: Recording | Mapping[str, Tensor], *, item: int = 0, title: str = "") -> Figure:
     """One item's maps without their padding: a row for each layer, and a column for each head."""
     maps = maps.attention if isinstance(maps, Recording) else maps
     check_instance("maps", maps, Mapping, "recording.attention")
@@ -43,7 +46,7 @@ def alignment(
     queries: Sequence[str] | None = None,
     keys: Sequence[str] | None = None,
     title: str = "",
-) -> Any:
+) -> Figure:
     """One item's ``[queries, keys]`` weights, or the mean of its heads, with each token's label."""
     if not isinstance(weights, Tensor) or weights.dim() not in (2, 3):
         raise ValueError(
@@ -63,7 +66,7 @@ def alignment(
     return figure
 
 
-def window(window: Window, length: int = 32) -> Any:
+def window(window: Window, length: int = 32) -> Figure:
     """The keys that each of ``length`` queries sees."""
     check_instance("window", window, Window, "harken.Window.causal()")
     check_counts(length=length)
@@ -74,7 +77,7 @@ def window(window: Window, length: int = 32) -> Any:
     return figure
 
 
-def _figure(width: float, height: float, title: str) -> Any:
+def _figure(width: float, height: float, title: str) -> Figure:
     figure = require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
     if title:
         figure.suptitle(title, parse_math=False)

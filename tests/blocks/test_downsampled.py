@@ -47,3 +47,15 @@ def test_it_saves_and_its_stream_exports(tmp_path):
     harken.save(layer, tmp_path)
     assert_close(harken.load(tmp_path)(x, [9, 4]), layer(x, [9, 4]))
     harken.export(harken.stream(layer, window=Window.causal(6)), tmp_path / "step.onnx")
+
+
+def test_a_block_that_changes_the_width_is_refused():
+    with pytest.raises(ValueError, match="keep the width of 8, but gives 1"):
+        harken.Downsampled(harken.Linear(8, 1))(torch.randn(1, 4, 8))
+
+
+def test_it_compiles_into_one_graph_with_statistics_pooling():
+    encoder = harken.Downsampled(harken.FeedForward(dim=8))
+    model, x = harken.PooledEncoder(encoder=encoder, pooling="statistics"), torch.randn(2, 9, 8)
+    compiled = torch.compile(model, backend="eager", dynamic=True, fullgraph=True)
+    assert_close(compiled(x, torch.tensor([9, 4])), model(x, [9, 4]))

@@ -85,9 +85,9 @@ def test_follows_changes_to_weights_types_and_modes():
 def test_a_copy_is_accelerated_and_has_its_own_weights(duplicate):
     (ours, peer), x = pair(), torch.randn(3, 9, 16)
     ours(x)
-    twin = duplicate(ours)
+    copied = duplicate(ours)
     randomized(ours)
-    y = twin(x, src_key_padding_mask=PADDING)
+    y = copied(x, src_key_padding_mask=PADDING)
     assert_close(y, peer(x, src_key_padding_mask=PADDING) * ~PADDING[..., None], **CLOSE)
 
 

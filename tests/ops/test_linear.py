@@ -72,7 +72,7 @@ def test_few_rows_take_the_kernel(monkeypatch, rows, bias):
     assert_close(ops.linear(x, weight, bias), expected, **TOLERANCE)
 
 
-def test_new_lengths_meet_few_shapes_and_little_filler():
+def test_new_lengths_meet_few_shapes_and_few_spare_rows():
     sizes = {rows: round_rows(rows) for rows in range(128, 8193)}
     fixed = set(range(500, 4001, 500))
     assert len(set(sizes.values()) - fixed) < 50
@@ -114,7 +114,7 @@ def test_a_result_can_be_changed_in_place_whatever_its_rows(prepare):
 
 
 @pytest.mark.parametrize("way", ["infer", "train", "bfloat16", "frozen", "int8"])
-def test_one_items_padding_may_serve_as_filler_and_hold_nan(onednn_rows, way):
+def test_one_items_padding_may_serve_as_spare_rows_and_hold_nan(onednn_rows, way):
     # Post-norm and without positions, the first projections read the caller's own tensor.
     sizes = {"dim": 256, "num_layers": 1, "num_heads": 4, "dropout": 0.0}
     encoder = harken.TransformerEncoder(**sizes, positions=None, norm_first=False)

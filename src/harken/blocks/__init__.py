@@ -1,1 +1,1 @@
-"""Floor 3: blocks, which take modules, and encoders, which take sizes."""
+"""Blocks, which take modules, and encoders, which take sizes."""

@@ -42,7 +42,9 @@ class Downsampled(SequenceModule):
             raise TypeError(f"block must keep the lengths, which {type(block).__name__} may change")
         dim = input_dim(block) if dim is None else dim
         if dim is None:
-            raise TypeError(f"{type(block).__name__} does not say how wide it is. Pass dim=")
+            raise TypeError(
+                f"{type(block).__name__} has no input_dim to say how wide it is. Pass dim="
+            )
         check_counts(factor=factor, dim=dim)
         self.input_dim = self.dim = dim
         self._period = factor
@@ -66,7 +68,10 @@ class Downsampled(SequenceModule):
         )
         y = apply(self.block, groups, inner).values
         rows = groups.layout.offsets[x.layout.items] + x.layout.positions // self._period
-        return x + (x.with_values(y.index_select(0, rows)) - x) * self.share
+        if y.shape[1:] != x.values.shape[1:]:
+            raise ValueError(f"block must keep the width of {self.dim}, but gives {y.shape[1]}")
+        change = y.index_select(0, rows) - x.values
+        return x.with_values(torch.addcmul(x.values, change, self.share.to(change.dtype)))
 
     def _average(self, x: Packed, context: Context) -> Packed:
         """A group that reaches past its item's end repeats the frame there."""

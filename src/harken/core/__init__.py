@@ -1,1 +1,1 @@
-"""Floor 0: packed batches, windows, and the way every module is called."""
+"""Packed batches, windows, and the way every module is called."""

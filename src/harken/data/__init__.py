@@ -1,1 +1,1 @@
-"""Floor 4: what training draws and batches."""
+"""What training draws and batches."""

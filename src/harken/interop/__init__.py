@@ -1,4 +1,4 @@
-"""Floor 7: other libraries' modules and checkpoints. No peer is ever imported."""
+"""Other libraries' modules and checkpoints. No peer is ever imported."""
 
 from harken.interop import (  # noqa: F401
     pytorch,

@@ -12,9 +12,9 @@ from harken.core.checks import check_instance
 from harken.core.errors import Unsupported
 from harken.core.torch_internals import is_exporting, is_jit_tracing
 from harken.core.window import FULL, Window
+from harken.interop.adapter import EncoderAdapter, adapter_of
 from harken.interop.conversion import full_name
 from harken.interop.speechbrain import DECODER, ENCODERS, LANGUAGE_MODEL
-from harken.interop.twin import Twin, twin_of
 
 _logger = logging.getLogger("harken")
 
@@ -50,7 +50,7 @@ def accelerate[M: nn.Module](model: M, *, attention_maps: bool = False) -> M:
             continue
         found = True
         try:
-            twin_of(module)
+            adapter_of(module)
         except Unsupported as reason:
             _logger.warning("left %s as it is: %s", name, reason)
             continue
@@ -69,7 +69,7 @@ def _accelerated(peer: Any, maps: bool) -> Any:
 
     def attempt(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         try:
-            return run(self, twin_of(self), maps, *args, **kwargs)
+            return run(self, adapter_of(self), maps, *args, **kwargs)
         except Unsupported as reason:
             _warn_once(f"{peer.__name__} runs its own code, padding included: {reason}")
             return peer.forward(self, *args, **kwargs)
@@ -107,7 +107,7 @@ def _warn_once(message: str) -> None:
 
 def _run_torch(
     peer: Any,
-    twin: Twin,
+    adapter: EncoderAdapter,
     maps: bool,
     src: Tensor,
     mask: Tensor | None = None,
@@ -118,15 +118,15 @@ def _run_torch(
         raise Unsupported("the input is nested, or is_causal comes without its mask")
     padding = src_key_padding_mask
     if src.dim() == 2:
-        return twin.run(src[None], mask, None if padding is None else padding[None])[0]
+        return adapter.run(src[None], mask, None if padding is None else padding[None])[0]
     if peer.layers[0].self_attn.batch_first:
-        return twin.run(src, mask, padding)
-    return twin.run(src.transpose(0, 1), mask, padding).transpose(0, 1).contiguous()
+        return adapter.run(src, mask, padding)
+    return adapter.run(src.transpose(0, 1), mask, padding).transpose(0, 1).contiguous()
 
 
 def _run_speechbrain(
     peer: Any,
-    twin: Twin,
+    adapter: EncoderAdapter,
     maps: bool,
     src: Tensor,
     src_mask: Tensor | None = None,
@@ -136,23 +136,23 @@ def _run_speechbrain(
 ) -> tuple[Any, ...]:
     chunks, table = FULL, None
     if (config := dynchunktrain_config) is not None:
-        if not twin.takes_chunks:
+        if not adapter.takes_chunks:
             raise Unsupported("only a Conformer with a centred convolution takes chunks")
         left = None if config.is_infinite_left_context() else config.left_context_size
         chunks = Window.chunked(config.chunk_size, left)
-    if twin.scheme == "relative":
+    if adapter.scheme == "relative":
         if pos_embs is None or pos_embs.numel() != (2 * src.shape[1] - 1) * src.shape[2]:
             raise Unsupported("pos_embs does not hold one row for each distance")
         table = pos_embs.flatten(0, -2)
-    elif twin.scheme == "hypermixing":
+    elif adapter.scheme == "hypermixing":
         src_mask = None
     elif pos_embs is not None:
         raise Unsupported("pos_embs is given to attention that is not relative")
-    if twin.scheme in ("rotary", "hypermixing"):  # These read any number but zero as hidden.
+    if adapter.scheme in ("rotary", "hypermixing"):  # These read any number but zero as hidden.
         masks = src_mask, src_key_padding_mask
         src_mask, src_key_padding_mask = (None if mask is None else mask != 0 for mask in masks)
-    recording = twin.recording(maps and twin.scheme in ("relative", None))
-    y = twin.run(src, src_mask, src_key_padding_mask, chunks, table, recording)
+    recording = adapter.recording(maps and adapter.scheme in ("relative", None))
+    y = adapter.run(src, src_mask, src_key_padding_mask, chunks, table, recording)
     length = src.shape[1]
     # A block that layer drop skipped hands on its very input, and the peer lists nothing for it.
     hidden = list({id(state): state for state in recording.hidden.values()}.values())
@@ -162,7 +162,7 @@ def _run_speechbrain(
             nn.functional.pad(grid, (0, length - grid.shape[3], 0, length - grid.shape[2]))
             for grid in recording.attention.values()
         )
-        weights = [grid if twin.scheme == "relative" else grid.mean(1) for grid in grids]
+        weights = [grid if adapter.scheme == "relative" else grid.mean(1) for grid in grids]
     if not peer.output_hidden_states:
         return y, weights
     return y, weights, [state.padded(length) for state in hidden]

@@ -1,4 +1,4 @@
-"""Build harken's twin of a peer's module, and say where each of its weights comes from."""
+"""Build harken's equivalent of a peer's module, and say where each of its weights comes from."""
 
 from collections.abc import Callable
 from inspect import isfunction
@@ -19,11 +19,11 @@ _CONVERTERS: dict[str, Converter] = {}
 _HARMLESS = ("init", "reset_parameters", "repr", "state_dict", "streaming_context")
 
 
-def convert(module: nn.Module) -> Any:
+def convert(module: nn.Module) -> nn.Module:
     """Return a harken module that gives ``module``'s numbers, with copies of its weights.
 
     It keeps dtype, device, mode, frozen flags and shared weights, but no hooks. It is called as
-    every harken module is: batch first, with lengths.
+    every harken module is: batch first, with lengths. A recurrent layer returns no state.
 
     >>> peer = torch.nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()
     >>> x = torch.randn(1, 5, 8)
@@ -92,7 +92,7 @@ class Conversion:
     """What converters work with. Their modules hold no data until the links are written.
 
     Attributes:
-        result: The twin of the root.
+        result: The converted root.
         links: One for each of its parameters and buffers.
     """
 
@@ -100,8 +100,8 @@ class Conversion:
         check_instance("module", root, nn.Module, "torch.nn.TransformerEncoder(...)")
         self.links: list[Link] = []
         self._names = {module: name for name, module in root.named_modules()}
-        self._twins: dict[nn.Module, Any] = {}
-        self._moded: set[nn.Module] = set()
+        self._converted: dict[nn.Module, Any] = {}
+        self._in_mode: set[nn.Module] = set()
         self._accounted: set[int] = set()
         with torch.device("meta"):
             self.result = self.part(root)
@@ -110,8 +110,8 @@ class Conversion:
             self.refuse(root, f"harken has no place for {', '.join(left)}")
 
     def part(self, peer: Any, converter: Converter | None = None) -> Any:
-        """The twin of a part, by its own converter or by one that suits its place. None stays."""
-        if peer is not None and peer not in self._twins:
+        """Convert a part, by its own converter or by one that suits its place. None stays."""
+        if peer is not None and peer not in self._converted:
             kind = known_kind(peer)
             if kind is None and converter is None:
                 self.refuse(
@@ -119,14 +119,18 @@ class Conversion:
                     "harken does not know its forward, or a method that it overrides. "
                     "Convert its parts one by one, and call them from a module of your own",
                 )
-            self._twins[peer] = twin = (converter or _CONVERTERS[kind or ""])(peer, self)
-            for module in set(twin.modules()) - self._moded:
-                module.training = peer.training
-                self._moded.add(module)
-        return self._twins.get(peer)
+            self._converted[peer] = ours = (converter or _CONVERTERS[kind or ""])(peer, self)
+            self.set_mode(ours, peer.training)
+        return self._converted.get(peer)
+
+    def set_mode(self, ours: nn.Module, training: bool) -> None:
+        """Give a mode to those of its parts that have none yet."""
+        for module in set(ours.modules()) - self._in_mode:
+            module.training = training
+            self._in_mode.add(module)
 
     def graft[M: nn.Module](self, ours: M, **parts: nn.Module | None) -> M:
-        """Replace children of ``ours`` by the twins of a peer's parts."""
+        """Replace children of ``ours`` by a peer's parts, converted."""
         for name, part in parts.items():
             setattr(ours, name, self.part(part))
         return ours
@@ -146,7 +150,7 @@ class Conversion:
         return ours
 
     def discard(self, tensor: Tensor) -> None:
-        """Account for a tensor that the twin does without."""
+        """Account for a tensor that the converted module does without."""
         self._accounted.add(id(tensor))
 
     def dropout(self, *dropouts: Any) -> Any:

@@ -52,7 +52,7 @@ def _encoder_decoder(peer: Any, c: Conversion) -> nn.Module:
         **_shared(peer, c),
     )
     ours.head = head
-    return _hearing_all(ours)
+    return _for_inference(ours, c)
 
 
 def _beam_settings(searcher: Any, c: Conversion) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _transducer(
     )
     ours.project, ours.predictor.head = project, head
     ours.joiner = nn.Sequential(c.part(joint.nonlinearity), *classifier)
-    return _hearing_all(ours)
+    return _for_inference(ours, c)
 
 
 @converts(f"{_INFERENCE}.EncoderASR")
@@ -159,7 +159,7 @@ def _ctc(peer: Any, c: Conversion) -> nn.Module:
         **_shared(peer, c),
     )
     ours.head = head
-    return _hearing_all(ours)
+    return _for_inference(ours, c)
 
 
 def _layers(module: Any) -> list[Any]:
@@ -200,7 +200,8 @@ def _shared(peer: Any, c: Conversion) -> dict[str, Any]:
     return {"tokenizer": tokenizer, "sample_rate": peer.audio_normalizer.sample_rate}
 
 
-def _hearing_all(model: Any) -> nn.Module:
-    """As in SpeechBrain, no voice detector stands before the model."""
+def _for_inference(model: Any, c: Conversion) -> nn.Module:
+    """In eval mode and, as in SpeechBrain, without a voice detector."""
+    c.set_mode(model, training=False)
     model.vad = False
-    return model
+    return model.eval()

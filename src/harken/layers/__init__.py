@@ -1,1 +1,1 @@
-"""Floor 2: attention, positions, convolution, feed-forward layers and norms."""
+"""Attention, positions, convolution, feed-forward layers and norms."""

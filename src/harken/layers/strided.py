@@ -65,6 +65,10 @@ class StridedConvolution(ResizingModule):
             context.require_whole_items(f"{name} without causal=True")
         if x.values.dim() < self.weight.dim() - 1:
             x = x.map(lambda frames: frames[..., None])
+        if x.values.shape[-1] != self.weight.shape[1]:
+            raise ValueError(
+                f"{name} takes {self.weight.shape[1]} channels, got {x.values.shape[-1]}"
+            )
         # Whole strides of history keep the results where they are offline.
         frames = context.with_history(self, x, -(-past // stride) * stride)
         edges: dict[str, Any] = {"reflect": self.reflect, "valid": not self.padded}

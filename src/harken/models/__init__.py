@@ -1,1 +1,1 @@
-"""Floor 5: whole models, with their losses and decoding."""
+"""Whole models, with their losses and decoding."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 import torch
 from torch import Tensor, nn
@@ -114,14 +114,28 @@ class SequenceToSequence(Module):
         y = self.decode(tokens, memory=memory)
         return y.padded(targets.shape[1]) if isinstance(targets, Tensor) else y
 
+    @overload
+    def encode(self, x: Packed, **options: Unpack[Options]) -> Packed: ...
+    @overload
+    def encode(
+        self, x: Tensor, lengths: Lengths | None = None, **options: Unpack[Options]
+    ) -> tuple[Tensor, Tensor]: ...
     def encode(
         self, x: Tensor | Packed, lengths: Lengths | None = None, **options: Unpack[Options]
-    ) -> Any:
+    ) -> Packed | tuple[Tensor, Tensor]:
         """Return the memory: `Packed`, or ``(memory, lengths)`` for padded input."""
         y = self._encode(x, lengths, **options)
         return y if isinstance(x, Packed) else (y.padded(y.layout.padded_length), y.lengths)
 
-    def decode(self, targets: Tokens, lengths: Lengths | None = None, **options: Any) -> Any:
+    @overload
+    def decode(self, targets: Tensor, lengths: Lengths | None = None, **options: Any) -> Tensor: ...
+    @overload
+    def decode(
+        self, targets: Packed | Sequence[Sequence[int] | Tensor], **options: Any
+    ) -> Packed: ...
+    def decode(
+        self, targets: Tokens, lengths: Lengths | None = None, **options: Any
+    ) -> Tensor | Packed:
         """The second half of `forward`. It takes ``memory=`` and the decoder's other keywords."""
         tokens = self._targets(targets, lengths, "lengths")
         context = options.get("context") or Context()

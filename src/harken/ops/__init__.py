@@ -1,4 +1,4 @@
-"""Floor 1: functions on tensors, and the only code that knows about devices and back ends."""
+"""Functions on tensors, and the only code that knows about devices and back ends."""
 
 from harken.ops.attention import Relative, Task, attend, attention_route
 from harken.ops.convolve import convolve

@@ -1,4 +1,4 @@
-"""Convolution over packed items: one channels-last call on a line with gaps between them."""
+"""Convolution over packed items: one channels-last call on all items, joined with gaps."""
 
 from functools import partial
 from typing import NamedTuple
@@ -15,17 +15,17 @@ from harken.ops.dispatch import is_plain_cpu, needs_gradient
 from harken.ops.linear import linear
 from harken.ops.rounding import round_rows
 
-# The results of each piece of a line of 2-D frames. Round numbers of rows are multiples of it.
+# The results of each piece of joined 2-D frames. Round numbers of rows are multiples of it.
 _PIECE = 16
 
 
-class _Line(NamedTuple):
-    """Where frames lie on the line, and where their results lie after the convolution."""
+class _Placement(NamedTuple):
+    """Where frames lie once the items are joined, and where their results lie."""
 
     size: int
     inputs: Tensor
     outputs: Tensor
-    strided: Layout | None  # Not the input's own layout, whose cache holds this line.
+    strided: Layout | None  # Not the input's own layout, whose cache holds this placement.
     mirror: tuple[Tensor, Tensor] | None  # Places in the gaps, and the places that they reflect.
 
 
@@ -59,7 +59,7 @@ def convolve(
     if not 0 <= past < weight.shape[2]:
         raise ValueError(f"past must be one of the {weight.shape[2]} taps, got {past}")
     if valid:
-        y = _convolve_line(x, weight, bias, past, stride, dilation)
+        y = _convolve_joined(x, weight, bias, past, stride, dilation)
         taps = (weight.shape[2] - 1) * dilation + 1
         # Half the sum of a number and its magnitude clamps integers and tensors alike.
         kept = x.layout.resized(
@@ -92,20 +92,20 @@ def _in_window(
     reflect: bool,
 ) -> Packed:
     if window.right is None:
-        return _convolve_line(x, weight, bias, past, stride, dilation, reflect=reflect)
+        return _convolve_joined(x, weight, bias, past, stride, dilation, reflect=reflect)
     if stride != 1:
         raise ValueError("a window counts frames after subsampling, so it needs stride=1")
     seen = past + 1 + window.right // dilation
-    y = _convolve_line(x, weight[:, :, :seen], bias, past, 1, dilation)
+    y = _convolve_joined(x, weight[:, :, :seen], bias, past, 1, dilation)
     future = min(weight.shape[2] - past, (window.chunk - 1) // dilation + 1)
     if future == 1:
         return y
     # Inside a chunk, the taps on the future are a convolution that takes chunks as its items.
     ahead = F.pad(weight[:, :, past + 1 : past + future], (0, 0) * (weight.dim() - 3) + (1, 0))
-    return y + _convolve_line(x, ahead, None, 0, 1, dilation, chunk=window.chunk)
+    return y + _convolve_joined(x, ahead, None, 0, 1, dilation, chunk=window.chunk)
 
 
-def _convolve_line(
+def _convolve_joined(
     x: Packed,
     weight: Tensor,
     bias: Tensor | None,
@@ -121,29 +121,32 @@ def _convolve_line(
     if weight.dim() == 4 and reflect:
         x = x.map(lambda frames: _reflect_bands(frames, weight.shape[3] // 2))
     slide = partial(_slide, weight=weight, bias=bias, dilation=dilation, pad_bands=not reflect)
-    if x.layout.is_single and chunk is None and stride == 1 and x.layout.total:
+    if x.layout.is_single and chunk is None and x.layout.total:
         frames, size = x.values, x.layout.total
-        after = round_rows(size) - size + taps - 1 - past
+        layout = x.layout if stride == 1 else x.layout.resized(lambda n: (n + stride - 1) // stride)
+        # A round number of results or, with a stride, of the rows that `_pieces` cuts.
+        rows = round_rows(size) + taps - 1 if stride == 1 else round_rows(size + taps)
+        after = rows - size - past
         if reflect:
             times = torch.arange(-past, size + after, device=frames.device)
             alone = frames.index_select(0, _reflected(times, max(2 * size - 2, 1)))
         else:
             alone = F.pad(frames, (0, 0) * (frames.dim() - 1) + (past, after))
-        return Packed(slide(alone, stride=1)[:size], x.layout)
+        return Packed(slide(alone, stride=stride)[: layout.total], layout)
     shape = (taps, past, stride, chunk, reflect)
-    line = x.layout.cached(("line", *shape), lambda: _lay_out(x.layout, *shape))
-    values = x.values.new_zeros(line.size, *x.values.shape[1:])
-    values.index_put_((line.inputs,), x.values)
-    if line.mirror is not None:
-        values.index_put_(line.mirror[:1], values.index_select(0, line.mirror[1]))
+    placement = x.layout.cached(("placement", *shape), lambda: _lay_out(x.layout, *shape))
+    values = x.values.new_zeros(placement.size, *x.values.shape[1:])
+    values.index_put_((placement.inputs,), x.values)
+    if placement.mirror is not None:
+        values.index_put_(placement.mirror[:1], values.index_select(0, placement.mirror[1]))
     values = slide(values, stride=stride)
-    return Packed(values.index_select(0, line.outputs), line.strided or x.layout)
+    return Packed(values.index_select(0, placement.outputs), placement.strided or x.layout)
 
 
 def _slide(
     values: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, pad_bands: bool
 ) -> Tensor:
-    """Convolve one line over time, without padding it."""
+    """Convolve one sequence over time, without padding it."""
     flat, groups = weight.dim() == 3, values.shape[-1] // weight.shape[1]
     span = (weight.shape[2] - 1) * dilation + 1
     if flat and groups == 1 and is_plain_cpu(values):
@@ -168,7 +171,7 @@ def _slide(
 
 
 def _pieces(values: Tensor, taps: int, stride: int) -> Tensor:
-    """Cut a line into a batch, for which oneDNN finds the weight's gradient much faster."""
+    """Cut one sequence into a batch, for which oneDNN finds the weight's gradient much faster."""
     size = _PIECE * stride
     if len(values) % size or len(values) < 4 * size or not 0 < taps - stride <= size:
         return values[None]
@@ -178,7 +181,7 @@ def _pieces(values: Tensor, taps: int, stride: int) -> Tensor:
 
 def _lay_out(
     layout: Layout, taps: int, past: int, stride: int, chunk: int | None, reflect: bool
-) -> _Line:
+) -> _Placement:
     """Start each item on a multiple of the stride, with a gap after it or after each chunk."""
     gap = taps - 1 if reflect else max(past, taps - 1 - past)
 
@@ -199,9 +202,9 @@ def _lay_out(
     inputs = places(layout, 1)
     mirror = _mirror(starts + past, layout.lengths, past, taps - 1 - past) if reflect else None
     if stride == 1:
-        return _Line(size, inputs + past, inputs, None, mirror)
+        return _Placement(size, inputs + past, inputs, None, mirror)
     strided = layout.resized(lambda length: (length + stride - 1) // stride)
-    return _Line(size, inputs + past, places(strided, stride) // stride, strided, mirror)
+    return _Placement(size, inputs + past, places(strided, stride) // stride, strided, mirror)
 
 
 def _reflect_bands(frames: Tensor, count: int) -> Tensor:

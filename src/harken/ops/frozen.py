@@ -9,7 +9,7 @@ from torch import Tensor
 from harken.core import torch_internals
 from harken.ops import cpu
 from harken.ops.pointwise import activate
-from harken.ops.rounding import with_filler, without_filler
+from harken.ops.rounding import pad_rows, trim_rows
 
 # oneDNN's name and algorithm for each activation that it can fuse.
 FUSED = {None: ("none", ""), "relu": ("relu", ""), "silu": ("swish", ""), "gelu": ("gelu", "none")}
@@ -68,10 +68,8 @@ def frozen_linear(
     rows, x, name = x.shape[0], x.detach() if x.requires_grad else x, activation or "identity"
     if rows and x.is_cpu and scale is None and weight.is_mkldnn:
         fused, algorithm = FUSED[activation]
-        y = torch_internals.float_product(
-            with_filler(x.float()), weight, bias, fused, [], algorithm
-        )
-        return without_filler(y, rows)
+        y = torch_internals.float_product(pad_rows(x.float()), weight, bias, fused, [], algorithm)
+        return trim_rows(y, rows)
     if rows and scale is not None and (weight.is_mkldnn or can_wait(weight)):
         frames, scale, bias = x.float(), scale.float(), None if bias is None else bias.float()
         if _suits_kernels(frames, weight, scale, bias):
@@ -97,7 +95,7 @@ def _integer_product(
 ) -> Tensor:
     """Each row has a scale of its own, which keeps the items independent."""
     codes, steps = cpu.products.to_codes(x, levels := _levels())
-    y = without_filler(_multiply_codes(codes, levels + 1, weight, scale), x.shape[0])
+    y = trim_rows(_multiply_codes(codes, levels + 1, weight, scale), x.shape[0])
     cpu.products.finish(y, steps, bias, activation)
     return y
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from harken.core import torch_internals
 from harken.ops import cpu
 from harken.ops.dispatch import is_plain_cpu, needs_gradient, needs_plain_backward
-from harken.ops.rounding import round_rows, with_filler, without_filler
+from harken.ops.rounding import pad_rows, round_rows, trim_rows
 
 # With few rows the libraries spend their time on copying the weight, which the kernel does not.
 _FEW_ROWS, _FEW_ROWS_ON_AMD = 16, 288
@@ -73,8 +73,8 @@ def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     # Neither result is a view, which autograd would keep callers from changing in place.
     if not needs_gradient(x, weight, bias):
-        return without_filler(F.linear(with_filler(x), weight, bias), rows)
-    # Filler that holds anything would reach the weight's gradient.
+        return trim_rows(F.linear(pad_rows(x), weight, bias), rows)
+    # Spare rows that hold anything would reach the weight's gradient.
     return F.linear(F.pad(x, (0, 0, 0, round_rows(rows) - rows)), weight, bias)[:rows].clone()
 
 
@@ -90,8 +90,8 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # The operator takes a transposed weight, but misreads a bias with strides.
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
-    x, bias = with_filler(x).contiguous(), None if bias is None else bias.contiguous()
-    return without_filler(torch_internals.float_product(x, weight, bias, "none", [], ""), rows)
+    x, bias = pad_rows(x).contiguous(), None if bias is None else bias.contiguous()
+    return trim_rows(torch_internals.float_product(x, weight, bias, "none", [], ""), rows)
 
 
 class _Product(torch.autograd.Function):

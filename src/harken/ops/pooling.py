@@ -20,7 +20,7 @@ def pool(x: Packed, mode: str) -> Tensor:
     if mode == "statistics":
         exact = x.with_values(values.to(at_least_float32(values.dtype)))
         mean = pool(exact, "mean")
-        variance = pool((exact - mean[layout.items]).map(torch.square), "mean")
+        variance = pool(x.with_values((exact.values - mean[layout.items]).square()), "mean")
         both = torch.cat([mean, variance.clamp(min=_LEAST_VARIANCE).sqrt()], dim=1)
         return torch.where(lengths > 0, both, 0.0).to(values.dtype)
     if mode in ("mean", "sum"):

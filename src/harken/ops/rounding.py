@@ -20,12 +20,12 @@ def round_rows(rows: int, *, down: bool = False) -> int:
     return (rows // step if down else -(-rows // step)) * step
 
 
-def with_filler(x: Tensor) -> Tensor:
-    """A matrix with a round number of rows. The filler holds anything: drop its results."""
+def pad_rows(x: Tensor) -> Tensor:
+    """Add spare rows up to a round number. They may hold anything, so drop their results."""
     (rows, width), wanted = x.shape, round_rows(x.shape[0])
     if wanted == rows:
         return x
-    # What lies behind the rows will do, such as the filler of the product that made them.
+    # What lies behind the rows will do, such as the spare rows of the product that made them.
     storage = x.untyped_storage()
     whole = getattr(storage, "whole", storage)
     room = whole.nbytes() // x.itemsize - x.storage_offset()
@@ -34,16 +34,16 @@ def with_filler(x: Tensor) -> Tensor:
     return torch.cat([x, x.new_zeros(wanted - rows, width)])
 
 
-def without_filler(y: Tensor, rows: int) -> Tensor:
+def trim_rows(y: Tensor, rows: int) -> Tensor:
     """The first rows of a new matrix, in a storage that ends with them. Nothing is copied.
 
-    A view would carry the filler's results along when it is saved, and those may come from other
+    A view would carry the spare rows' results along when it is saved, and those may come from other
     items or earlier calls.
     """
     return y if y.shape[0] == rows else tight(y[:rows])
 
 
 def empty_with_room(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A new tensor on the CPU, whose rows `with_filler` need not copy."""
+    """A new tensor on the CPU, whose rows `pad_rows` need not copy."""
     rows, *tail = shape
-    return without_filler(torch.empty(round_rows(rows), *tail, dtype=dtype, device="cpu"), rows)
+    return trim_rows(torch.empty(round_rows(rows), *tail, dtype=dtype, device="cpu"), rows)

@@ -1,1 +1,1 @@
-"""Floor 4: running models step by step."""
+"""Running models step by step."""

@@ -28,7 +28,8 @@ class Prefixes:
         if self.stream.chunk != 1:
             raise Unsupported(
                 f"a model of tokens must give an output for each, but this one waits for "
-                f"{self.stream.chunk}. Give it Window.causal(), and no subsampling"
+                f"{self.stream.chunk}. Give it Window.causal(), and leave out subsampling and "
+                "Downsampled"
             )
 
     def extend(self, prefixes: Sequence[Prefix | None], tokens: Sequence[int]) -> list[Prefix]:

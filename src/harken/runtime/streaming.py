@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
@@ -82,12 +82,16 @@ class Stream:
         held = [state["pending"] for state in states or () if state and "pending" in state]
         self._last = held[0].new_empty(len(states or ()), 0, *held[0].shape[1:]) if held else None
 
-    def push(self, x: Tensor | Packed) -> Any:
+    @overload
+    def push(self, x: Packed) -> Packed: ...
+    @overload
+    def push(self, x: Tensor) -> Tensor: ...
+    def push(self, x: Tensor | Packed) -> Tensor | Packed:
         """Take ``[batch, time, ...]`` or `Packed` frames, and return those that are now final."""
         return self._advance(x, final=False)
 
-    def flush(self) -> Any:
-        """Return the remaining frames and end the stream. The next `push` begins another."""
+    def flush(self) -> Tensor | Packed:
+        """End the stream, and return its last frames as `push` did. A `push` begins another."""
         if self._states is None or self._last is None:
             raise ValueError("there is no stream to end. Push first; no frames will do")
         y = self._advance(self._last, final=True)

@@ -16,6 +16,9 @@ from harken.runtime.prefixes import Prefix, Prefixes
 from harken.runtime.scorers import Scorer
 from harken.runtime.search import Hypothesis, check_not_nan, log_probabilities
 
+# A greedy step scores up to this many frames of each item, while that makes about so many rows.
+_MOST_AHEAD, _ROWS = 8, 64
+
 
 class Parts(Protocol):
     """What a search reads of a `Transducer`, in eval mode."""
@@ -54,8 +57,7 @@ class _Scores:
     def __call__(
         self, paths: list[_Path], frames: Tensor, rows: list[int]
     ) -> tuple[Tensor, Tensor]:
-        """The log-probabilities of tokens and of durations, for each path at its row."""
-        self.predict(paths)
+        """The log-probabilities of tokens and of durations, for each predicted path at its row."""
         model = self._model
         predictions = torch.stack([path.prediction.output for path in paths if path.prediction])
         logits = model.joiner(frames[integers(rows, frames.device)] + predictions)
@@ -86,16 +88,30 @@ class GreedySearch:
         ]
         self._seen = [seen + n for seen, n in zip(self._seen, frames.layout.sizes, strict=True)]
         while items := [i for i, path in enumerate(paths) if path.frame < self._seen[i]]:
-            rows = [firsts[i] + paths[i].frame for i in items]
-            of_tokens, of_durations = self._scores([paths[i] for i in items], frames.values, rows)
+            # Blanks leave the prediction as it is, so the next frames can be scored with this one.
+            ahead = 1 if durations else min(_MOST_AHEAD, -(-_ROWS // len(items)))
+            places = [
+                (i, frame)
+                for i in items
+                for frame in range(paths[i].frame, min(paths[i].frame + ahead, self._seen[i]))
+            ]
+            self._scores.predict([paths[i] for i in items])
+            rows = [firsts[i] + frame for i, frame in places]
+            of_tokens, of_durations = self._scores(
+                [paths[i] for i, _ in places], frames.values, rows
+            )
             best = [*of_tokens.max(1), *(of_durations.max(1) if durations else ())]
             # The step's one wait for the device. Floats hold these integers exactly.
             report = torch.stack([x.to(of_tokens.dtype) for x in best], 1).tolist()
             check_not_nan(row[0] for row in report)
-            for item, (score, token, *duration) in zip(items, report, strict=True):
+            emitted = None
+            for (item, _), (score, token, *duration) in zip(places, report, strict=True):
+                if item == emitted:
+                    continue
                 paths[item].score += score + (duration[0] if durations else 0)
                 skipped = durations[int(duration[1])] if durations else 0
                 self._take(paths[item], int(token), score, skipped)
+                emitted = item if paths[item].grown else None
         self._scores.predict(paths)
         found = [hypothesis(path.last, path.score) for path in paths]
         for path in paths:
@@ -138,6 +154,7 @@ def search_beams(
         ]
         slots, paths, rows, left = (list(column) for column in zip(*going, strict=True))
         present = list(items.values())
+        scores.predict(paths)
         arcs = _arcs(model, beams, present, slots, paths, left, *scores(paths, frames.values, rows))
         kept = []
         for place, (item, own) in enumerate(list(items.items())):

@@ -1,1 +1,1 @@
-"""Floor 6: from sound to words."""
+"""From sound to words."""

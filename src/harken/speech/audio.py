@@ -153,8 +153,11 @@ def _mix(channels: Tensor, audio: Audio, channel: int | None) -> Tensor:
                 f"{name_of(audio)}: its channels are 0 to {len(channels) - 1}, got {channel}"
             )
         channels = channels[channel, None]
-    if not channels.isfinite().all():
+    # A sum is much faster to test, and is finite unless a sample is not or it overflows.
+    if not (channels.sum().isfinite() or channels.isfinite().all()):
         raise AudioError(f"{name_of(audio)}: some samples are NaN or infinite")
+    if len(channels) == 1:
+        return channels[0].contiguous()
     mean, energies = channels.mean(0), channels.square().sum(1)
     cancels = mean.square().sum() * len(channels) < 0.25 * energies.mean()
     return channels[energies.argmax()].contiguous() if cancels else mean

@@ -8,6 +8,7 @@ from torch import Tensor
 from harken import ops
 from harken.core.context import Context
 from harken.core.packed import Packed
+from harken.ops.dispatch import table_like
 from harken.speech.features import Framing, LogMel, fourier_basis
 
 # Under a window, the loudest band is sought in this many frames.
@@ -52,7 +53,7 @@ class Fbank(LogMel):
         self.fft_size, self.range_db = fft_size, range_db
         with torch.device("cpu"):
             window = torch.hamming_window(frame_length, dtype=torch.float64)
-            self._basis = fourier_basis(window, fft_size)
+            self._basis, self._window = fourier_basis(window, fft_size), window.float()
             self._filters = _filters(sample_rate, fft_size, num_mels, lowest, highest)
 
     def _framing(self, context: Context) -> Framing:
@@ -65,6 +66,13 @@ class Fbank(LogMel):
             return Framing(before, lambda n: (n + hop - 1) // hop)
         # One more frame, unless the item is empty: the second term is min(n, 1), for tensors too.
         return Framing(before, lambda n: n // hop + (n + 1 - abs(n - 1)) // 2)
+
+    def _spectrum(self, frames: Tensor) -> Tensor:
+        # An FFT rounds otherwise than the product of an exported graph, but only below the range.
+        if torch.compiler.is_compiling() or not len(frames):
+            return super()._spectrum(frames)
+        spectrum = torch.fft.rfft(frames * table_like(self._window, frames), self.fft_size)
+        return spectrum.real.square() + spectrum.imag.square()
 
     def _levels(self, power: Packed, context: Context) -> Tensor:
         peaks = power.map(lambda bands: bands.amax(1, keepdim=True))

@@ -116,10 +116,7 @@ class LogMel(ResizingModule):
         # TF32 would put errors of up to 0.6 into the logarithms of faint bands.
         frames = frames.double() if rounds_products(frames.device.type) else frames
         with no_autocast(frames.device):
-            real, imaginary = (
-                ops.linear(frames, table_like(self._basis, frames)).square().chunk(2, 1)
-            )
-            power = ops.linear(real + imaginary, table_like(self._filters, frames))
+            power = ops.linear(self._spectrum(frames), table_like(self._filters, frames))
         y = Packed(power, rows)
         if context.state is not None:
             y = context.without_history(y, x.layout.resized(framing.count))
@@ -138,6 +135,11 @@ class LogMel(ResizingModule):
                 "hides. Use the default framing"
             )
         return Framing(length // 2, lambda n: n // hop)
+
+    def _spectrum(self, frames: Tensor) -> Tensor:
+        """The power at each frequency."""
+        real, imaginary = ops.linear(frames, table_like(self._basis, frames)).square().chunk(2, 1)
+        return real + imaginary
 
     def _levels(self, power: Packed, context: Context) -> Tensor:
         return (power.values + self.floor).log()

@@ -103,8 +103,7 @@ def _check_attributes(built: nn.Module, live: nn.Module) -> None:
         value, again = getattr(live, name), getattr(built, name, ...)
         if not ((_is_plain(value) and (_is_setting(name) or value == again)) or value is again):
             raise Unsupported(
-                f"{type(live).__name__}.{name} is no setting and not in the state_dict, and "
-                "building the module again would not give it"
+                f"{type(live).__name__}.{name} is neither a public setting nor in the state_dict"
             )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import nn
@@ -19,6 +19,24 @@ from harken.store.hub import locate
 from harken.store.migration import migrate
 
 
+@overload
+def load[M: nn.Module](
+    name: str | os.PathLike[str],
+    *,
+    into: M,
+    revision: str | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> M: ...
+@overload
+def load(
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    classes: Sequence[type[nn.Module]] = (),
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> nn.Module: ...
 def load(
     name: str | os.PathLike[str],
     *,
@@ -27,11 +45,11 @@ def load(
     into: nn.Module | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
-) -> Any:
+) -> nn.Module:
     """Load a folder, or a name on the Hugging Face hub. No code from it is run.
 
     It takes what `save` wrote, and checkpoints of Parakeet, Nemotron, Wav2Vec2-Conformer and
-    Whisper. The result is an ordinary module, in eval mode.
+    Whisper. The result is an ordinary module, in eval mode. That of a checkpoint is a `Recognizer`.
 
     Args:
         name: A folder, or a name such as ``"nvidia/parakeet-ctc-0.6b"``.

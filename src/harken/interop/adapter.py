@@ -1,4 +1,4 @@
-"""harken's twin of a peer's encoder, which reads the peer's weights anew on each call."""
+"""Run a peer's encoder on harken's modules, which read the peer's weights anew on each call."""
 
 import threading
 from contextvars import ContextVar
@@ -31,11 +31,11 @@ class _Call(NamedTuple):
 
 
 _call: ContextVar[_Call] = ContextVar("call")
-_twins: WeakKeyDictionary[nn.Module, tuple[list[Any], Twin]] = WeakKeyDictionary()
+_adapters: WeakKeyDictionary[nn.Module, tuple[list[Any], EncoderAdapter]] = WeakKeyDictionary()
 
 
-def twin_of(peer: nn.Module) -> Twin:
-    """The twin, built again if the peer's parts or settings have changed."""
+def adapter_of(peer: nn.Module) -> EncoderAdapter:
+    """The adapter, built again if the peer's parts or settings have changed."""
     parts = list(peer.children())
     state: list[Any] = [_settings(peer)]
     for part in parts:
@@ -44,9 +44,9 @@ def twin_of(peer: nn.Module) -> Twin:
         state += part, type(part), _settings(part)
         # Several times faster than modules(), which passes each part up through its ancestors.
         parts += [child for child in child_slots(part).values() if child is not None]
-    known = _twins.get(peer)
+    known = _adapters.get(peer)
     if known is None or known[0] != state:
-        known = _twins[peer] = state, Twin(peer)
+        known = _adapters[peer] = state, EncoderAdapter(peer)
     return known[1]
 
 
@@ -54,8 +54,8 @@ def _settings(module: nn.Module) -> list[Any]:
     return [v for k, v in vars(module).items() if k[0] != "_" and not isinstance(v, Tensor)]
 
 
-class Twin:
-    """Takes the masks of `torch.nn` and SpeechBrain.
+class EncoderAdapter:
+    """A converted encoder that takes the masks of `torch.nn` and SpeechBrain.
 
     Attributes:
         scheme: ``"relative"``, ``"rotary"``, ``"hypermixing"`` or None.
