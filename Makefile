@@ -10,14 +10,14 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --quiet --numprocesses 2
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
 
 # Hypothesis's plugin looks into every imported module, which sets off SpeechBrain's lazy imports.
 parity: $(VENV)/.peers
-	$(BIN)/python -m pytest --quiet --numprocesses 2 -p no:hypothesispytest tests/parity
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal -p no:hypothesispytest tests/parity
 
 kernel: $(VENV)/.triton
-	$(BIN)/python -m pytest --quiet --numprocesses 2 tests/kernel
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal tests/kernel
 
 # It installs nothing, and uses the environment of $(PYTHON).
 gpu:
@@ -28,7 +28,7 @@ gpu:
 oldest = '$(1)==$(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)'
 test_with = $(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-$(1) \
 	&& $(BIN)/uv pip install --quiet --upgrade --python $(VENV)-$(1) --editable '.[test]' $(2) \
-	&& $(VENV)-$(1)/bin/python -m pytest --quiet --numprocesses 2 --ignore tests/test_examples.py
+	&& $(VENV)-$(1)/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal --ignore tests/test_examples.py
 
 versions: $(VENV)/.base
 	$(INSTALL) uv

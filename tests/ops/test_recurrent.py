@@ -14,7 +14,7 @@ def padded(x, layer, state):
 
 
 def packed(x, layer, state):
-    return recurrent._recur_packed(x, list(layer.parameters()), state)
+    return recurrent._recur_packed(x, list(layer.parameters()), state, layer.mode)
 
 
 def alone(layer, x, state):

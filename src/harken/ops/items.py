@@ -1,6 +1,8 @@
 """A loop over time, from which the items that have ended drop out."""
 
+from bisect import bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -33,22 +35,21 @@ def scan(
     ranked = integers(order, layout.device)
     state, constants = (tuple(t.index_select(0, ranked) for t in ts) for ts in (state, constants))
     # Without frames there is still one step, on no items, so that weights get their gradients.
-    frames = layout.pad(x.values, max(layout.longest, 1)).index_select(0, ranked).unbind(1)
-    outputs, alive, firsts = [], len(order), [0]
-    for time, frame in enumerate(frames):
-        before = alive
-        while alive and sizes[order[alive - 1]] <= time:
-            alive -= 1
-        if alive < before:
+    ascending = sorted(sizes)
+    counts = [len(sizes) - bisect_right(ascending, time) for time in range(max(layout.longest, 1))]
+    firsts = integers([0, *accumulate(counts)], layout.device)
+    rows = firsts[layout.positions] + ranked.argsort()[layout.items]
+    outputs, alive = [], len(order)
+    for time, frames in enumerate(x.values.index_select(0, rows.argsort()).split(counts)):
+        if counts[time] < alive:
+            alive = counts[time]
             state, constants = (tuple(t[:alive] for t in ts) for ts in (state, constants))
-        output, state = step(frame[:alive], state, constants)
+        output, state = step(frames, state, constants)
         outputs.append(output)
         if time % _JOINED_STEPS == _JOINED_STEPS - 1:
             outputs[-_JOINED_STEPS:] = [
                 tuple(map(torch.cat, zip(*outputs[-_JOINED_STEPS:], strict=True)))
             ]
-        firsts.append(firsts[-1] + alive)
-    rows = integers(firsts, layout.device)[layout.positions] + ranked.argsort()[layout.items]
     return [
         Packed(torch.cat(ys).index_select(0, rows), layout) for ys in zip(*outputs, strict=True)
     ]
