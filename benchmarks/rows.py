@@ -77,6 +77,6 @@ def main() -> None:
     if not (names := [name for name in all_rows() if re.search(given.pattern, name)]):
         parser.error(f"no row matches {given.pattern!r}; try 'conformer-relative 256'")
     if given.write:
-        write(given.seconds, given.seed)
+        write(max(given.seconds, 4), given.seed)
     else:
         run(names, given.seconds, given.seed, memory=True)

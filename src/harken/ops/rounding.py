@@ -13,10 +13,10 @@ from harken.core.storage import tight
 
 
 def round_rows(rows: int, *, down: bool = False) -> int:
-    """Round more than 32 rows up, or down, to one of eight sizes per doubling."""
+    """Round more than 16 rows up, or down, to one of at most eight sizes per doubling."""
     # Multiples of 500 are few, and models of a fixed length have them on every call.
-    exact = rows <= 32 or (rows % 500 == 0 and rows <= 4000)
-    step = 1 if exact else max(1 << (rows.bit_length() - 4), 16)
+    exact = rows <= 16 or (rows % 500 == 0 and rows <= 4000)
+    step = 1 if exact else 8 if rows <= 32 else max(1 << (rows.bit_length() - 4), 16)
     return (rows // step if down else -(-rows // step)) * step
 
 
