@@ -30,8 +30,9 @@ def windows_hide_the_future(subject: Subject) -> None:
     if lengths is None:
         raise Unsupported("the output is not one sequence per item")
     frames, different = y.shape[1], subject.different(item["x"])
-    factor = stride if stride > 1 else round(length / frames)
-    frames = min(frames, length // factor)
+    factor = round(length / frames)
+    if stride > 1:  # Without a window it may give one more frame at the end.
+        factor, frames = stride, min(frames, length // stride)
 
     def check(window: Window | None, chunk: int) -> None:
         """Change everything from each frame on, for a batch of such frames at a time."""
