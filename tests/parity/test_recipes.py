@@ -126,18 +126,20 @@ def transducer_parts(beam_size, **search):
     ]
     joint = Transducer_joint(nonlinearity=nn.GELU)
     project, (embedding, lstm, output) = linear(DIM, 20, 1.0, bias=False), predictor
-    # SpeechBrain's beam search never ends if the blank stays unlikely. So few tokens are in use,
-    # and the blank wins most of the time.
-    head.w.bias.data[1:-4] -= 100
-    predictions = output(lstm(embedding(torch.randint(VOCAB - 4, VOCAB, (1, 50))))[0])
+    # SpeechBrain's beam search never ends if the blank stays unlikely. So it and three tokens
+    # fill the four beams, and it wins about half of the time.
+    head.w.bias.data[1:-3] -= 100
+    predictions = output(lstm(embedding(torch.randint(VOCAB - 3, VOCAB, (1, 50))))[0])
     logits = head(joint(project(encoder(torch.randn(1, 50, 9))), predictions)).detach()
-    head.w.bias.data[0] += (logits[..., 1:].amax(2) - logits[..., 0]).quantile(0.6)
+    head.w.bias.data[0] += (logits[..., 1:].amax(2) - logits[..., 0]).quantile(0.45)
     searcher = TransducerBeamSearcher(predictor, joint, [head], 0, beam_size, 1, **search)
     return encoder, project, searcher
 
 
 def transducer(beam_size=1, language=False):
     search = {"lm_module": recurrent_lm(), "lm_weight": 0.5} if language else {}
+    if language:
+        search["lm_module"].out.w.bias.data[-3:] += 10
     *parts, searcher = transducer_parts(beam_size, **search)
     modules = {"encoder": LengthsCapableSequential(*front_end(), *parts), "decoder": searcher}
     modules["for_training"] = linear(20, VOCAB)
