@@ -73,21 +73,23 @@ def write(machine: str, wide: dict[Row, Result], narrow: dict[Row, Result]) -> N
     marked = r"(?s)(?<=<!-- make figures -->\n).*(?=\n<!-- end -->)"
     page.write_text(re.sub(marked, lambda _: f"\n{text}\n", page.read_text("utf-8")), "utf-8")
 
+    draw(machine, wide, narrow)
+
+
+def draw(machine: str, wide: dict[Row, Result], narrow: dict[Row, Result]) -> None:
     figure = Figure((8, 7), layout="constrained")
     axes, places = figure.subplots(), range(len(wide))
     for shift, results, label in ((-0.2, wide, "AVX-512"), (0.2, narrow, "AVX2 alone")):
         values = [r.speedups[r.fastest] for r in results.values()]
         bars = axes.barh([n + shift for n in places], values, 0.4, label=label)
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="x-small")
-    padded = [r.speedups[""] for r in wide.values()]
-    axes.plot(padded, [n - 0.2 for n in places], "k|", label="over the padded peer")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
         yticks=places,
         yticklabels=[MANUAL[row.name] for row in wide],
-        xlabel=machine.partition(". `")[0],
+        xlabel=machine.partition(", torch")[0],
     )
     axes.set_title("Speed-up over the fastest way without harken")
     axes.invert_yaxis()
-    axes.legend(loc="center right")
+    axes.legend(loc="upper right")
     figure.savefig(DOCS / "speed.png", dpi=90)
