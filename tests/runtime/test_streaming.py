@@ -282,3 +282,25 @@ def test_a_stream_goes_on_outside_inference_mode_and_in_a_shallow_copy():
     fork = copy.copy(live)
     live.push(x[:, 12:16]), fork.push(torch.randn(1, 4, 8))
     assert_close(live.push(x[:, 16:]), module(x)[:, 16:], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "change"),
+    [
+        (harken.Convolution, {"dim": 8, "kernel_size": 3}, {"dilation": 2}),
+        *(
+            (
+                harken.StridedConvolution,
+                {"dim": 8, "output_dim": 8, "kernel_size": 3, "stride": 2},
+                {option: True},
+            )
+            for option in ("causal", "reflect")
+        ),
+        (harken.RecurrentEncoder, {"hidden_dim": 8, "cell": "rnn_tanh"}, {"cell": "rnn_relu"}),
+    ],
+)
+def test_a_state_from_weights_of_the_same_shapes_and_other_options_is_refused(kind, sizes, change):
+    x, window = harken.pack(torch.randn(1, 8, 8)), harken.Window.causal()
+    _, states = harken.stream(kind(**sizes), window=window).step(x)
+    with pytest.raises(ValueError, match="another model"):
+        harken.stream(kind(**sizes | change), window=window).step(x, states)

@@ -182,3 +182,8 @@ def test_a_known_text_gets_the_times_of_its_words():
 def test_a_text_that_cannot_fit_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
         listener().align((speak("one two three four"), RATE), text)
+
+
+def test_a_greedy_search_refuses_nan_instead_of_hearing_nothing():
+    with pytest.raises(ValueError, match="NaN"):
+        listener().search(torch.full((1, 3200), torch.nan))

@@ -123,6 +123,7 @@ def follow_best_path(logits: Packed, blank: int) -> list[Hypothesis]:
     results = []
     for own, path in zip(scores.unbind(), tokens.unbind(), strict=True):
         last, stop, listed = None, 0, own.tolist()
+        check_not_nan(listed)
         for token, run in groupby(path.tolist()):
             start, stop = stop, stop + len(list(run))
             if token != blank:

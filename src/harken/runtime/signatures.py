@@ -16,6 +16,7 @@ _SETTINGS = (
     *("activation", "base", "convolution_first", "eps", "floor", "frame_length", "in_features"),
     *("norm_first", "num_heads", "out_features", "past", "preemphasis", "residual"),
     *("sample_rate", "scale", "signed", "stride", "zero_key"),
+    *("causal", "dilation", "fft_size", "mode", "range_db", "reflect"),
 )
 
 

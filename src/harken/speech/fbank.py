@@ -68,7 +68,7 @@ class Fbank(LogMel):
         return Framing(before, lambda n: n // hop + (n + 1 - abs(n - 1)) // 2)
 
     def _spectrum(self, frames: Tensor) -> Tensor:
-        # An FFT rounds otherwise than the product of an exported graph, but only below the range.
+        # An FFT is faster, but an exported graph needs the product.
         if torch.compiler.is_compiling() or not len(frames):
             return super()._spectrum(frames)
         spectrum = torch.fft.rfft(frames * table_like(self._window, frames), self.fft_size)
