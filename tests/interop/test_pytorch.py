@@ -131,3 +131,11 @@ def test_recurrent_layers(kind, options, tmp_path):
     peer = kind(16, 5, num_layers=2, batch_first=True, **options)
     harken.save(harken.convert(peer), tmp_path)
     assert_matches(harken.load(tmp_path), lambda x: peer(x)[0], x=frames(9, 1, 4))
+
+
+def test_annotations_of_a_subclass_are_no_overridden_method():
+    class Tagged(nn.Linear):
+        tag: str
+
+    peer, x = Tagged(4, 4), torch.randn(2, 4)
+    torch.testing.assert_close(harken.convert(peer)(x), peer(x))

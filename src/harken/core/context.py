@@ -19,6 +19,11 @@ from harken.core.window import FULL, Window
 
 # Models hide keys by -10,000, -1e9 or a type's least number as often as by minus infinity.
 _HIDING_BIAS = -9_000.0
+# Those of a `Context`, listed since torch.compile cannot merge vars() with another dictionary.
+_ATTRIBUTES = (
+    *("visibility", "memory_visibility", "default_window"),
+    *("memory_values", "state", "recordings"),
+)
 
 
 class Visibility(NamedTuple):
@@ -119,7 +124,7 @@ class Context:
 
     def replace(self, **changes: Any) -> Context:
         """A copy with other attributes."""
-        return Context(**{**vars(self), **changes})  # torch.compile cannot trace | on vars().
+        return Context(**({name: getattr(self, name) for name in _ATTRIBUTES} | changes))
 
     @property
     def window(self) -> Window:

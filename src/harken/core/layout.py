@@ -164,7 +164,7 @@ class Layout:
 
     def _copy(self, **changes: Any) -> Layout:
         layout = Layout(self.lengths, self.total, self.longest)
-        for name, value in {**vars(self), **changes}.items():
+        for name, value in (*vars(self).items(), *changes.items()):
             setattr(layout, name, value)
         layout._cache = {}
         return layout

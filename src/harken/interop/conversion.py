@@ -16,7 +16,7 @@ Converter = Callable[[Any, "Conversion"], nn.Module]
 
 _CONVERTERS: dict[str, Converter] = {}
 # A subclass may override the methods with these words in their names.
-_HARMLESS = ("init", "reset_parameters", "repr", "state_dict", "streaming_context")
+_HARMLESS = ("__annotate", "init", "reset_parameters", "repr", "state_dict", "streaming_context")
 
 
 def convert(module: nn.Module) -> nn.Module:
